@@ -1,0 +1,40 @@
+"""Predict microservice latency and SLO breaches from traces and metrics."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fastpert.errors import FastPERTWarning, InputError
+
+if TYPE_CHECKING:
+    from fastpert import datasets
+
+__version__ = "0.1.0"
+
+# Each name's module is imported on first use, so that `import fastpert` costs nothing.
+_MODULES = {
+    "FastPERTRegressor": "latency.regressor",
+    "TracePERTGraph": "graph.builder",
+    "Traces": "graph.traces",
+    "load": "loading",
+    "read_alibaba": "readers.alibaba",
+    "read_alibaba_metrics": "readers.alibaba_metrics",
+    "read_jaeger": "readers.jaeger",
+    "read_metrics": "tables.files",
+    "read_otlp": "readers.otlp",
+    "read_span_table": "tables.files",
+    "read_zipkin": "readers.zipkin",
+    "workload_name": "tables.workloads",
+}
+__all__ = ["FastPERTWarning", "InputError", "datasets", *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "datasets":
+        return importlib.import_module("fastpert.datasets")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'fastpert' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fastpert.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

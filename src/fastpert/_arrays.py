@@ -1,0 +1,66 @@
+"""Array types, and operations on ragged groups held as one array plus offsets."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Floats: TypeAlias = NDArray[Any]
+Ints: TypeAlias = NDArray[Any]
+Bools: TypeAlias = NDArray[Any]
+
+NO_TIME = np.iinfo(np.int64).min  # NaT, seen as an integer
+NS_PER_MS = 1_000_000
+NS_PER_SECOND = 1_000_000_000
+
+
+def offsets_of(sizes: Ints) -> Ints:
+    """Return where each group starts, and where the last one ends."""
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Ints, sizes: Ints) -> Ints:
+    """Return `arange(start, start + size)` for every pair, end to end."""
+    offsets = offsets_of(sizes)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
+
+
+def owners(offsets: Ints) -> Ints:
+    """Return the group of every element."""
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
+def run_starts(*keys: Array) -> Bools:
+    """Mark the first element of each run of equal keys."""
+    first = np.zeros(len(keys[0]), bool)
+    first[:1] = True
+    for key in keys:
+        first[1:] |= key[1:] != key[:-1]
+    return first
+
+
+def split_by(codes: Ints, groups: int) -> list[Ints]:
+    """Return the positions that hold each code from 0 to `groups - 1`."""
+    order = np.argsort(codes, kind="stable")
+    bounds = np.searchsorted(codes[order], np.arange(groups + 1))
+    return [order[bounds[i] : bounds[i + 1]] for i in range(groups)]
+
+
+def scramble(*keys: Array) -> Array:
+    """Hash integer keys together into uniform unsigned 64-bit numbers."""
+    state = np.zeros(np.broadcast(*keys).shape, np.uint64)
+    for key in keys:
+        state += np.asarray(key).astype(np.uint64)
+        state += np.uint64(0x9E3779B97F4A7C15)
+        state ^= state >> np.uint64(31)
+        state *= np.uint64(0xBF58476D1CE4E5B9)
+    return state ^ (state >> np.uint64(29))
+
+
+def ratio(above: Array, below: Array, otherwise: float = 0.0) -> Floats:
+    """Divide, giving `otherwise` where the divisor is not positive."""
+    result = np.full(np.broadcast(above, below).shape, otherwise, np.float64)
+    return np.divide(above, below, out=result, where=below > 0)

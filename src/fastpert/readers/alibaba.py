@@ -1,0 +1,217 @@
+"""The call tables of Alibaba's 2021 and 2022 microservice traces."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastpert._arrays import Bools, Ints, offsets_of, owners, run_starts, scramble
+from fastpert._kernels import in_threads, order_by_group, order_within
+from fastpert.readers.alibaba_calls import (
+    HTTP,
+    LOST,
+    OTHER,
+    QUEUE,
+    ROOT,
+    RPC,
+    STORE,
+    Calls,
+    ancestry,
+    find_parents,
+    pair_sides,
+)
+from fastpert.readers.alibaba_files import header, milliseconds, read_columns, real_name
+from fastpert.tables.checks import recode
+from fastpert.tables.frames import categories, coded
+from fastpert.tables.notes import add_note
+from fastpert.tables.sheets import CODED_TEXT, Sheet
+from fastpert.tables.sources import File, Source, read_files
+from fastpert.tables.spans import CLIENT, CONSUMER, KINDS, SERVER
+from fastpert.tables.times import moments
+
+_REQUIRED = ("traceid", "rpcid", "rpctype", "um", "dm", "interface", "timestamp", "rt")
+_TEXTS = (*_REQUIRED[:-2], "service", "dminstanceid")
+_STYLES = {"mc": STORE, "db": STORE, "mq": QUEUE, "rpc": RPC, "http": HTTP}
+
+
+class CallRows(NamedTuple):
+    """A file's rows in one schema, and the traces of rows that had stray commas."""
+
+    table: pa.Table
+    mended: list[str]
+    set_aside: list[str]
+
+
+def read_alibaba(source: Source, *, progress: bool = True) -> pd.DataFrame:
+    """Read call tables of Alibaba's 2021 or 2022 microservice traces into a span table.
+
+    A row is a span of its callee. The two rows of one rpc or http call become a client and a
+    server span. Times count from 1970-01-01, as the files count from the start of collection.
+
+    Args:
+        source: A path, folder, glob or list of them; plain, `.gz` or `.tar.gz`.
+        progress: Show progress on stderr when reading takes long.
+    """
+    return link_calls(map(read_call_rows, read_files(source, (".csv",), progress)))
+
+
+def read_call_rows(file: File) -> CallRows:
+    """Read one file's rows, without relating them."""
+    layout = header(file, _REQUIRED, _TEXTS, "read_alibaba")
+    sheet = read_columns(file, layout, _TEXTS, ("timestamp", "rt"), ragged=True)
+    # A stray comma stands in the rpcid, which is then written twice or more.
+    at, trace = layout.names.index("rpcid"), layout.names.index("traceid")
+    mended, set_aside = [], []
+    for cells in sheet.ragged:
+        after = at + len(cells) - len(layout.names) + 1
+        row = cells[: at + 1] + cells[after:]
+        (mended if len(set(cells[at:after])) == 1 else set_aside).append(row)
+    tables = [_in_one_schema(sheet)]
+    if mended:
+        table = pa.table(dict(zip(layout.names, zip(*mended, strict=True), strict=True)))
+        tables.append(_in_one_schema(Sheet(f"{file.name}, among rows with stray commas", table)))
+    return CallRows(pa.concat_tables(tables), *([r[trace] for r in rs] for rs in (mended, set_aside)))
+
+
+def _in_one_schema(sheet: Sheet) -> pa.Table:
+    names, rows = sheet.table.column_names, len(sheet.table)
+    columns = {
+        name: sheet.table[name].cast(CODED_TEXT) if name in names else pa.nulls(rows, CODED_TEXT)
+        for name in _TEXTS
+    }
+    return pa.table(columns | {name: milliseconds(sheet, name) for name in ("timestamp", "rt")})
+
+
+def link_calls(files: Iterable[CallRows]) -> pd.DataFrame:
+    """Turn the rows of whole traces into a span table."""
+    parts = list(files)
+    rows = _Rows(pa.concat_tables([part.table for part in parts]))
+    calls, size = rows.calls, len(rows.trace)
+    first = run_starts(rows.trace, calls.rpcid)
+    other, outer = np.full(size, -1), np.zeros(size, bool)
+    signed = not len(rows.texts["service"])
+    pair_sides(first, calls, signed, other, outer)
+    parent, holder = np.empty(size, np.int64), np.empty(size, np.int64)
+    ancestor, depth = ancestry(rows.rpcids)
+    find_parents(rows.offsets, calls, ancestor, depth, parent, holder)
+    service, recovered = _services(calls, first, other, holder, outer & signed)
+    span_id, parent_id = _ids(rows, first, other, outer, parent)
+    kind = np.where(outer, CLIENT, np.where((calls.style == QUEUE) & (calls.rt < 0), CONSUMER, SERVER))
+    frame = pd.DataFrame(
+        {
+            "trace_id": rows.trace_ids(),
+            "span_id": span_id,
+            "parent_id": parent_id,
+            "service": categories(service, rows.services),
+            "operation": rows.operations(),
+            "start": moments(calls.start),
+            "duration": np.abs(calls.rt).view("m8[ns]"),
+            "kind": categories(kind - 1, KINDS),
+        }
+        | ({} if signed else {"instance": rows.names("dminstanceid"), "api": rows.names("service")}),
+        copy=False,
+    )
+    levels = np.append(depth, 0)
+    bridged = (parent >= 0) & (levels[calls.rpcid] - levels[np.maximum(parent, -1)] > 1)
+    for reason, where in (
+        ("hole in the rpcid chain, bridged to the nearest ancestor", bridged),
+        ("lost service name, recovered from other rows", recovered),
+    ):
+        add_note(frame, "repaired", reason, frame["trace_id"].array[where])
+    mended, set_aside = ([t for part in parts for t in part[i]] for i in (1, 2))
+    add_note(frame, "repaired", "rpcid written twice, with a stray comma", mended)
+    add_note(frame, "left out", "row with stray commas between different values", set_aside)
+    return frame
+
+
+class _Rows:
+    """Call rows as codes, in an order that doesn't depend on the files'."""
+
+    def __init__(self, table: pa.Table) -> None:
+        columns = dict(zip(_TEXTS, in_threads(lambda name: coded(table[name]), _TEXTS), strict=True))
+        self.texts = {name: pc.utf8_trim_whitespace(texts) for name, (_, texts) in columns.items()}
+        self.codes = {name: codes for name, (codes, _) in columns.items()}
+        trace, self._trace_ids = self._distinct("traceid")
+        rpcid, self.rpcids = self._distinct("rpcid")
+        callers, callees = (self.texts[side].to_pylist() for side in ("um", "dm"))
+        names, self.services = recode(
+            np.arange(len(callers) + len(callees)), [real_name(name) for name in callers + callees]
+        )
+        styles = [_STYLES.get(text.lower(), OTHER) for text in self.texts["rpctype"].to_pylist()]
+        interfaces = [real_name(text) for text in self.texts["interface"].to_pylist()]
+        interface, self._interfaces = recode(self.codes["interface"], interfaces)
+        calls = Calls(
+            rpcid=rpcid,
+            style=np.array([*styles, OTHER], np.int8)[self.codes["rpctype"]],
+            caller=np.append(names[: len(callers)], np.int32(-1))[self.codes["um"]],
+            callee=np.append(names[len(callers) :], np.int32(-1))[self.codes["dm"]],
+            interface=interface,
+            start=table["timestamp"].to_numpy(),
+            rt=table["rt"].to_numpy(),
+        )
+        self.offsets = offsets_of(np.bincount(trace + 1))
+        order = order_by_group(trace + 1, self.offsets)
+        # Rows of one rpcid go by time, and the rest of the row keeps copies together.
+        rest = scramble(calls.rt, calls.callee * np.int64(2**31) + calls.caller, interface) >> np.uint64(48)
+        when = (calls.start // 10**6 << 16) + rest.view(np.int64)
+        self.order = order[order_within(self.offsets, rpcid[order].astype(np.int64), when[order])]
+        self.calls = Calls(*in_threads(lambda column: column[self.order], calls))
+        self.trace = owners(self.offsets) - 1
+
+    def _distinct(self, name: str) -> tuple[Ints, pa.Array]:
+        """Return codes for which texts that differed only in spaces are one."""
+        merged = self.texts[name].dictionary_encode()
+        return np.append(merged.indices.to_numpy(), np.int32(-1))[self.codes[name]], merged.dictionary
+
+    def trace_ids(self) -> pd.Categorical:
+        return _categorical(self.trace, self._trace_ids)
+
+    def names(self, column: str) -> pd.Categorical:
+        texts = [real_name(text) for text in self.texts[column].to_pylist()]
+        return categories(self.codes[column][self.order], texts)
+
+    def operations(self) -> pd.Categorical:
+        """Return the interface or, where there is none, the type of call."""
+        styles = self.texts["rpctype"].to_pylist()
+        interface = self.calls.interface
+        codes = np.where(interface >= 0, interface + len(styles), self.codes["rpctype"][self.order])
+        return categories(codes, styles + self._interfaces)
+
+
+def _services(
+    calls: Calls, first: Bools, other: Ints, holder: Ints, of_caller: Bools
+) -> tuple[Ints, Bools]:
+    """Name each row's service. A lost callee is the other side's, or its children's caller."""
+    callee, lost = calls.callee.copy(), np.flatnonzero(calls.callee < 0)
+    call = first.cumsum()
+    named_by_children = np.full(len(first) + 1, -1, np.int32)
+    children = np.flatnonzero((holder >= 0) & (calls.callee[holder] < 0))
+    np.maximum.at(named_by_children, call[holder[children]], calls.caller[children])
+    twin = np.where(other[lost] >= 0, calls.callee[other[lost]], -1)
+    callee[lost] = np.where(twin >= 0, twin, named_by_children[call[lost]])
+    above = np.where(holder >= 0, callee[holder], -1)
+    caller = np.where(calls.caller >= 0, calls.caller, above)
+    # Time spent on a callee that stays unknown is the caller's.
+    service = np.where((of_caller & (caller >= 0)) | (callee < 0), caller, callee)
+    return service, np.where(of_caller, calls.caller < 0, calls.callee < 0) & (service >= 0)
+
+
+def _ids(rows: _Rows, first: Bools, other: Ints, outer: Bools, parent: Ints) -> tuple[Any, Any]:
+    """Return span and parent ids: rpcids, with a suffix on rows that children don't belong to."""
+    rpcid, store = rows.calls.rpcid.astype(np.int64), rows.calls.style == STORE
+    call, count = first.cumsum(), len(rows.rpcids)
+    beside_a_call = store & (np.bincount(call, ~store) > 0)[call]
+    span = np.where(rpcid < 0, -1, rpcid + count * (outer + 2 * beside_a_call))
+    parent = np.where(parent == LOST, 3 * count, np.where(parent == ROOT, -1, parent))
+    parent = np.where((other >= 0) & ~outer & (rpcid >= 0), rpcid + count, parent)
+    texts = [pc.binary_join_element_wise(rows.rpcids, end, "") for end in ("", ":client", ":store")]
+    ids = pa.concat_arrays([*texts, pa.array(["(not recorded)"])])
+    span_id = _categorical(span, ids)
+    return span_id, pd.Categorical.from_codes(parent, dtype=span_id.dtype, validate=False)
+
+
+def _categorical(codes: Ints, texts: pa.Array) -> pd.Categorical:
+    return pd.Categorical.from_codes(codes, pd.Index(texts.to_pandas()), validate=False)
