@@ -4,7 +4,7 @@ This made `fastpert.datasets.load_hotrod()`. It needs Linux, `ip`, and conda-for
 `jaeger-all-in-one` and `jaeger-example-hotrod` on PATH. Both programs listen on every interface,
 so the script moves itself into a network namespace that has only loopback.
 
-    python examples/record_hotrod.py OUT_FOLDER --minutes 20
+    python examples/record_hotrod.py OUT_FOLDER --minutes 18
 """
 
 import argparse
@@ -23,6 +23,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+
+import fastpert as fp
 
 SERVICES = ("frontend", "customer", "driver", "route")
 CUSTOMERS = (123, 392, 731, 567)
@@ -143,15 +145,31 @@ def fetch_traces(begin: float) -> dict:
 
 
 def save(document: dict, metrics: list[dict], folder: Path) -> None:
+    """Write both tables as Parquet, with ids renumbered so that they pack small."""
+    spans = fp.read_jaeger(document).sort_values("start", kind="stable")
+    spans["trace_id"] = pd.factorize(spans["trace_id"])[0]
+    spans = spans.sort_values("trace_id", kind="stable", ignore_index=True)
+    number = spans.groupby("trace_id").cumcount().astype("Int32")
+    numbers = number.groupby([spans["trace_id"], spans["span_id"]]).first()
+    parent = numbers.reindex(pd.MultiIndex.from_frame(spans[["trace_id", "parent_id"]])).array
+    parent[parent.isna() & spans["parent_id"].notna().to_numpy()] = 999  # A span that was lost.
+    spans = spans.assign(span_id=number, parent_id=parent)
+    spans = spans.drop(columns=["instance", "route", "detached", "sample_weight"])
+    spans = spans.astype({"start": "datetime64[us, UTC]", "duration": "timedelta64[us]"})
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "raw.json").write_text(json.dumps(document))
-    pd.DataFrame(metrics).to_parquet(folder / "raw-metrics.parquet")
+    spans.to_parquet(
+        folder / "hotrod-spans.parquet",
+        compression="brotli",
+        use_dictionary=[name for name in spans if name not in ("start", "duration")],
+        column_encoding={"start": "DELTA_BINARY_PACKED", "duration": "BYTE_STREAM_SPLIT"},
+    )
+    pd.DataFrame(metrics).to_parquet(folder / "hotrod-metrics.parquet", compression="brotli")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--minutes", type=float, default=18)
     arguments = parser.parse_args()
     enter_private_network()
     rng = np.random.default_rng(0)

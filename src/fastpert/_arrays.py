@@ -64,3 +64,18 @@ def ratio(above: Array, below: Array, otherwise: float = 0.0) -> Floats:
     """Divide, giving `otherwise` where the divisor is not positive."""
     result = np.full(np.broadcast(above, below).shape, otherwise, np.float64)
     return np.divide(above, below, out=result, where=below > 0)
+
+
+def positions_in(sorted_keys: Array, keys: Array) -> Ints:
+    """Return where each key stands among sorted ones, or -1."""
+    if not len(sorted_keys):
+        return np.full(np.shape(keys), -1)
+    at = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
+    return np.where(sorted_keys[at] == keys, at, -1)
+
+
+def spaced(count: int, most: int) -> Ints:
+    """Return at most `most` of the positions below `count`, evenly spread."""
+    return (
+        np.arange(count) if count <= most else ((np.arange(most) + 0.5) * count / most).astype(int)
+    )

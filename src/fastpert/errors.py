@@ -1,11 +1,12 @@
 """The library's error and warning, and the wording that messages share."""
 
+import inspect
+import math
 import warnings
 from collections.abc import Iterable
+from numbers import Real
 from pathlib import Path
 from types import FrameType
-
-import inspect
 
 
 class InputError(ValueError):
@@ -38,3 +39,10 @@ def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     """Refuse a parameter that is not one of its choices."""
     if value not in list(choices):
         raise InputError(f"{name}={value!r} is not one of {listed(choices, 20)}.")
+
+
+def check_range(name: str, value: object, low: float, high: float = float("inf")) -> None:
+    """Refuse a parameter that is not a finite number between two bounds, which are included."""
+    if not (isinstance(value, Real) and low <= float(value) <= high and math.isfinite(value)):
+        bounds = f"from {low:g} to {high:g}" if math.isfinite(high) else f"of at least {low:g}"
+        raise InputError(f"{name}={value!r} must be a number {bounds}.")

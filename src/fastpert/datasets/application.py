@@ -41,11 +41,15 @@ class Visit(NamedTuple):
     end: Floats
 
 
-def grow_apis(services: int, apis: int, calls: int, optional: float, rng: np.random.Generator) -> list[Call]:
+def grow_apis(
+    services: int, apis: int, calls: int, optional: float, rng: np.random.Generator
+) -> list[Call]:
     """Return call trees that enter at service 0 and, between them, reach every service."""
     calls = max(calls, -(-(services - 1) // apis)) if services > 1 else 0
     # Services are dealt round, and only call ones with a higher number, so most are shared.
-    deck = np.concatenate([rng.permutation(services - 1) + 1 for _ in range(apis * calls // max(services - 1, 1) + 1)])
+    deck = np.concatenate(
+        [rng.permutation(services - 1) + 1 for _ in range(apis * calls // max(services - 1, 1) + 1)]
+    )
     return [
         Call(0, api, _steps(np.sort(deck[api * calls : (api + 1) * calls]), optional, rng))
         for api in range(apis)
@@ -87,7 +91,9 @@ class Run:
         self._visit(root, -1, np.arange(count), np.zeros(count), visits)
         return visits
 
-    def _visit(self, call: Call, parent: int, requests: Ints, begin: Floats, visits: list[Visit]) -> Floats:
+    def _visit(
+        self, call: Call, parent: int, requests: Ints, begin: Floats, visits: list[Visit]
+    ) -> Floats:
         number, spread = len(visits), self.spread[call.service]
         visits.append(Visit(call, number, parent, requests, begin, begin))
         noise = self.rng.lognormal(-(spread**2) / 2, spread, len(requests))

@@ -48,7 +48,9 @@ class Simulator:
         design, self._traffic, self._truth = np.random.SeedSequence(random_state).spawn(3)
         rng = np.random.default_rng(design)
         self._roots = grow_apis(n_services, n_apis, calls_per_api, optional_calls, rng)
-        self._work = rng.lognormal(1.2, 0.8, (n_services, 1)) * rng.uniform(0.5, 1.5, (n_services, OPERATIONS))
+        self._work = rng.lognormal(1.2, 0.8, (n_services, 1)) * rng.uniform(
+            0.5, 1.5, (n_services, OPERATIONS)
+        )
         self._spread = rng.uniform(0.2, 0.6, n_services)
         self._sensitivity = rng.uniform(0.2, 1.0, n_services)
         self._mix = rng.dirichlet(np.full(n_apis, 6.0))
@@ -82,7 +84,9 @@ class Simulator:
                 "memory": (rng.uniform(0.2, 0.7, shape[1]) + rng.normal(0, 0.02, shape)).ravel(),
             }
         )
-        return self._spans(api, begin + offset, (offset - 1) // length, self._slowdown(cpu), rng), metrics
+        return self._spans(
+            api, begin + offset, (offset - 1) // length, self._slowdown(cpu), rng
+        ), metrics
 
     def true_latency(
         self,
@@ -117,7 +121,9 @@ class Simulator:
         busy = np.minimum(utilization, _SATURATION)
         return 1 + self._sensitivity * utilization / (1 - busy)
 
-    def _spans(self, api: Ints, start: Ints, interval: Ints, slowdown: Floats, rng: np.random.Generator) -> pd.DataFrame:
+    def _spans(
+        self, api: Ints, start: Ints, interval: Ints, slowdown: Floats, rng: np.random.Generator
+    ) -> pd.DataFrame:
         visits: list[Visit] = []
         for root, requests in zip(self._roots, split_by(api, len(self.apis)), strict=True):
             run = Run(self._work, self._spread, slowdown, interval[requests], rng)
@@ -125,7 +131,8 @@ class Simulator:
         sizes = [len(visit.requests) for visit in visits]
         trace = np.concatenate([visit.requests for visit in visits])
         begin, end = (
-            np.rint(np.concatenate([getattr(v, side) for v in visits]) * 1000).astype(np.int64) * 1000
+            np.rint(np.concatenate([getattr(v, side) for v in visits]) * 1000).astype(np.int64)
+            * 1000
             for side in ("begin", "end")
         )
         parent = np.repeat(np.array([v.parent + 1 for v in visits], np.int32), sizes)
@@ -137,7 +144,9 @@ class Simulator:
                 "trace_id": start[0] // NS_PER_SECOND * 2**30 + trace if len(trace) else trace,
                 "span_id": np.repeat(np.array([v.number + 1 for v in visits], np.int32), sizes),
                 "parent_id": pd.arrays.IntegerArray(parent, parent == 0),
-                "service": categories(np.repeat([v.call.service for v in visits], sizes), self.services),
+                "service": categories(
+                    np.repeat([v.call.service for v in visits], sizes), self.services
+                ),
                 "operation": categories(np.repeat(operations, sizes), names),
                 "start": moments(start[trace] + begin),
                 "duration": (end - begin).view("m8[ns]"),

@@ -75,7 +75,11 @@ def build_batch(rows: Ints, offsets: Ints, spans: Spans, names: Names, rules: Ru
     kind, distinct = pd.factorize(keys)
     kinds = name_kinds(distinct, services, operations)
     tasks = Tasks(first_task, kind.astype(np.int32), *arrays, kinds)  # type: ignore[call-arg]
-    namers = root if rules.gateways is None else _below_gateways(kept, batch, trees, timeline, rules.gateways)
+    namers = (
+        root
+        if rules.gateways is None
+        else _below_gateways(kept, batch, trees, timeline, rules.gateways)
+    )
     return Built(rows, fate, trees.repairs, rows[root[root >= 0]], rows[namers[root >= 0]], tasks)
 
 
@@ -84,14 +88,19 @@ def _in_order(rows: Ints, offsets: Ints, spans: Spans, names: Names) -> tuple[In
     start = spans.start[rows]
     name = (names.service[rows].astype(np.int64) << 32) + names.operation[rows]
     state = spans.kind[rows] + 8 * spans.error[rows] + 16 * spans.detached[rows]
-    content = scramble(spans.span[rows], spans.parent[rows], spans.duration[rows], name + (state << 56))
+    state += spans.instance[rows].astype(np.int64) << 5
+    content = scramble(spans.span[rows], spans.parent[rows], spans.duration[rows], name, state)
     # Names come first in the tie, so that equal traces with other ids give equal graphs.
-    by_name = (names.service[rows].astype(np.int64) << 48) + (names.operation[rows].astype(np.int64) << 32)
+    by_name = (names.service[rows].astype(np.int64) << 48) + (
+        names.operation[rows].astype(np.int64) << 32
+    )
     order = order_within(offsets, start, by_name + (content >> np.uint64(32)).view(np.int64))
     return rows[order], ~run_starts(content[order], start[order], owners(offsets))
 
 
-def _below_gateways(kept: Ints, batch: Batch, trees: Trees, timeline: Timeline, gateways: Bools) -> Ints:
+def _below_gateways(
+    kept: Ints, batch: Batch, trees: Trees, timeline: Timeline, gateways: Bools
+) -> Ints:
     """Return each trace's longest awaited call out of its gateways, or else its root."""
     in_gateway = gateways[batch.service]
     parent, trace = trees.parent[kept], owners(batch.offsets)

@@ -162,7 +162,8 @@ def _batches(spans: Spans) -> list[tuple[Ints, Ints]]:
     inner = np.searchsorted(offsets, np.arange(_BATCH_SPANS, offsets[count], _BATCH_SPANS))
     bounds = [0, *np.unique(inner[inner < count]), count]
     return [
-        (rows[offsets[a] : offsets[b]], offsets[a : b + 1] - offsets[a]) for a, b in pairwise(bounds)
+        (rows[offsets[a] : offsets[b]], offsets[a : b + 1] - offsets[a])
+        for a, b in pairwise(bounds)
     ]
 
 
@@ -185,7 +186,9 @@ def _requests(spans: Spans, names: Names, roots: Ints, namers: Ints) -> pd.DataF
     return pd.DataFrame(
         {
             "trace_id": spans.trace_ids[spans.trace[roots]],
-            "api": categories(np.where(explicit >= 0, explicit + len(labels), label), labels + apis),
+            "api": categories(
+                np.where(explicit >= 0, explicit + len(labels), label), labels + apis
+            ),
             "start": moments(spans.start[roots]),
             "latency_ms": spans.duration[roots] / NS_PER_MS,
             "error": spans.error[roots],
@@ -203,9 +206,14 @@ def _report(
     covered: pd.DataFrame,
     metrics: Metrics,
 ) -> Report:
-    def tallies(reasons: dict[int, str], codes: Ints, rows: Ints, test: Any) -> list[dict[str, Any]]:
+    def tallies(
+        reasons: dict[int, str], codes: Ints, rows: Ints, test: Any
+    ) -> list[dict[str, Any]]:
         trace, codes = spans.trace[rows], codes[rows]
-        return [tally(why, trace[test(codes, code) > 0], spans.trace_ids) for code, why in reasons.items()]
+        return [
+            tally(why, trace[test(codes, code) > 0], spans.trace_ids)
+            for code, why in reasons.items()
+        ]
 
     gone, mended = np.flatnonzero(fate), np.flatnonzero((repairs != 0) & (fate == faults.KEPT))
     unread = [note for note in notes if note["action"] == "left out"]

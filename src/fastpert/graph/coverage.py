@@ -15,7 +15,9 @@ def services_touched(tasks: Tasks) -> tuple[sparse.csr_array, pd.Index]:
     """Return a traces-by-services matrix of ones, and the services."""
     service, services = pd.factorize(tasks.kinds["service"].to_numpy(), sort=True)
     ones = np.ones(len(service), bool)
-    by_service = sparse.csr_array((ones, (np.arange(len(ones)), service)), (len(ones), len(services)))
+    by_service = sparse.csr_array(
+        (ones, (np.arange(len(ones)), service)), (len(ones), len(services))
+    )
     touched = tasks.by_kind(np.ones(len(tasks.kind), bool)) @ by_service
     return touched.astype(np.float64), pd.Index(services, dtype=object)
 

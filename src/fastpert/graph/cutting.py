@@ -27,7 +27,9 @@ class Cut(NamedTuple):
     flags: Ints
 
 
-def cut(spans: Ints, parent: Ints, name: Ints, batch: Batch, timeline: Timeline) -> tuple[Ints, Cut]:
+def cut(
+    spans: Ints, parent: Ints, name: Ints, batch: Batch, timeline: Timeline
+) -> tuple[Ints, Cut]:
     """Return the offsets and tasks of the kept `spans`, which come by trace and parents first."""
     events, size = np.zeros(len(parent), np.int64), np.ones(len(parent), np.int64)
     _count(spans, parent, timeline.awaited, events, size)
@@ -41,7 +43,9 @@ def cut(spans: Ints, parent: Ints, name: Ints, batch: Batch, timeline: Timeline)
     place[roots] = offsets[:-1]
     types = (np.int64, np.float64, np.int32, np.int32, np.int8)
     tasks = Cut(*(np.zeros(offsets[-1], dtype) for dtype in types))
-    _lay_out(spans, (first_event, time[order], code[order]), size, place, name, batch, timeline, tasks)
+    _lay_out(
+        spans, (first_event, time[order], code[order]), size, place, name, batch, timeline, tasks
+    )
     _mark_critical(offsets, tasks.after, tasks.joins, tasks.flags)
     return offsets, tasks
 

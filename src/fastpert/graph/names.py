@@ -79,7 +79,9 @@ class Names:
     def labels(self, rows: Ints) -> tuple[Ints, list[str]]:
         """Return what the spans in `rows` would call a request: service, and route or operation."""
         pair, services, operations = self.pairs(self.service[rows], self.operation[rows])
-        codes, distinct = pd.factorize(pair * len(self.routes) + self.route[rows] % len(self.routes))
+        codes, distinct = pd.factorize(
+            pair * len(self.routes) + self.route[rows] % len(self.routes)
+        )
         pair, route = np.divmod(distinct, len(self.routes))
         texts = zip(services[pair], self.routes[route], operations[pair], strict=True)
         return codes, [f"{service} {route or operation}" for service, route, operation in texts]

@@ -87,7 +87,9 @@ class Report:
                     lines.append(f"{row['share']:>9} of {row['requests']:,} requests: {name}")
                 else:
                     lines.append(f"{row['spans']:>9,} in {row['traces']:,} traces: {name}")
-                    lines += [f"{'':9} such as {listed(row['examples'][:2])}"] * bool(row["examples"])
+                    lines += [f"{'':9} such as {listed(row['examples'][:2])}"] * bool(
+                        row["examples"]
+                    )
         return "\n".join([*lines, "", *self._remarks()]).rstrip()
 
     def _repr_html_(self) -> str:

@@ -110,7 +110,9 @@ class Tasks:
 
 def kind_table(columns: dict[str, Array]) -> pd.DataFrame:
     """Return kinds of task, indexed by the hash of their names."""
-    kinds = pd.DataFrame({name: pd.Series(columns[name], dtype=columns[name].dtype) for name in KIND_COLUMNS})
+    kinds = pd.DataFrame(
+        {name: pd.Series(columns[name], dtype=columns[name].dtype) for name in KIND_COLUMNS}
+    )
     return kinds.set_index(pd.util.hash_pandas_object(kinds, index=False).to_numpy())
 
 

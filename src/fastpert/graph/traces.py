@@ -87,7 +87,9 @@ class Traces:
         row = self._row(trace_id)
         tasks = self.tasks.take(np.array([row]))
         kinds = tasks.kinds.iloc[tasks.kind]
-        graph = nx.DiGraph(source=0, sink=len(kinds) - 1, **self.frame.iloc[row][["api", "latency_ms"]])
+        graph = nx.DiGraph(
+            source=0, sink=len(kinds) - 1, **self.frame.iloc[row][["api", "latency_ms"]]
+        )
         columns = {
             "service": kinds["service"].tolist(),
             "operation": kinds["operation"].tolist(),
@@ -96,10 +98,14 @@ class Traces:
             "weight": tasks.weights("all").tolist(),
             "critical": (tasks.weights("critical") > 0).tolist(),
         }
-        for v, (after, joins) in enumerate(zip(tasks.after.tolist(), tasks.joins.tolist(), strict=True)):
+        for v, (after, joins) in enumerate(
+            zip(tasks.after.tolist(), tasks.joins.tolist(), strict=True)
+        ):
             before = graph.nodes[v - after] if after else {"start_ms": 0.0, "delay_ms": 0.0}
             start = before["start_ms"] + before["delay_ms"]
-            graph.add_node(v, start_ms=start, **{name: column[v] for name, column in columns.items()})
+            graph.add_node(
+                v, start_ms=start, **{name: column[v] for name, column in columns.items()}
+            )
             graph.add_edges_from((v - back, v) for back in (after, joins) if back)
         return graph
 
@@ -112,7 +118,9 @@ class Traces:
             found = (ids == spelling).to_numpy(bool, na_value=False)
             if found.any():
                 return int(found.argmax())
-        raise KeyError(f"No request has trace_id {trace_id!r}. traces.report says what was left out.")
+        raise KeyError(
+            f"No request has trace_id {trace_id!r}. traces.report says what was left out."
+        )
 
     def _headline(self) -> str:
         if not len(self):

@@ -90,7 +90,9 @@ def link(by_id: Ints, batch: Batch, placeholder: Bools, trees: Trees) -> None:
                         late = start[i] + duration[i] - start[j] - duration[j]
                         apart = max(start[j] - start[i], 0) + max(late, 0)
                         # A child of a shared id belongs to the server, unless it ran by the client.
-                        beside = kind[j] == CLIENT and (service[j] != service[i] or kind[i] != SERVER)
+                        beside = kind[j] == CLIENT and (
+                            service[j] != service[i] or kind[i] != SERVER
+                        )
                         rank = 1 + (service[j] != service[i]) if beside else 0
                         if best == MISSING or (rank, apart, -duration[j]) < score:
                             best, score = j, (rank, apart, -duration[j])
@@ -110,7 +112,9 @@ def link(by_id: Ints, batch: Batch, placeholder: Bools, trees: Trees) -> None:
 
 
 @kernel
-def choose_roots(wanted: Bools, inner: bool, keep_partial: bool, batch: Batch, trees: Trees) -> None:
+def choose_roots(
+    wanted: Bools, inner: bool, keep_partial: bool, batch: Batch, trees: Trees
+) -> None:
     """Pick each trace's root: the earliest span without a parent, and of those the longest.
 
     With `inner`, the `wanted` spans are the candidates instead. A span that is its own parent

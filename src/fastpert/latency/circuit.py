@@ -49,7 +49,9 @@ class Circuit:
         rank[order] = np.arange(len(order))
         segment = rank[segment]
         levels = offsets_of(np.bincount(depth))[1:]
-        return cls(segment, rank[first[order]], rank[second[order]], levels, segment[tasks.offsets[1:] - 1])
+        return cls(
+            segment, rank[first[order]], rank[second[order]], levels, segment[tasks.offsets[1:] - 1]
+        )
 
     def lengths(self, column: Ints, columns: int, delay: Floats) -> sparse.csr_array:
         """Return the matrix that takes one factor per column to every segment's length."""

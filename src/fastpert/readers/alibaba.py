@@ -73,7 +73,9 @@ def read_call_rows(file: File) -> CallRows:
     if mended:
         table = pa.table(dict(zip(layout.names, zip(*mended, strict=True), strict=True)))
         tables.append(_in_one_schema(Sheet(f"{file.name}, among rows with stray commas", table)))
-    return CallRows(pa.concat_tables(tables), *([r[trace] for r in rs] for rs in (mended, set_aside)))
+    return CallRows(
+        pa.concat_tables(tables), *([r[trace] for r in rs] for rs in (mended, set_aside))
+    )
 
 
 def _in_one_schema(sheet: Sheet) -> pa.Table:
@@ -99,7 +101,9 @@ def link_calls(files: Iterable[CallRows]) -> pd.DataFrame:
     find_parents(rows.offsets, calls, ancestor, depth, parent, holder)
     service, recovered = _services(calls, first, other, holder, outer & signed)
     span_id, parent_id = _ids(rows, first, other, outer, parent)
-    kind = np.where(outer, CLIENT, np.where((calls.style == QUEUE) & (calls.rt < 0), CONSUMER, SERVER))
+    kind = np.where(
+        outer, CLIENT, np.where((calls.style == QUEUE) & (calls.rt < 0), CONSUMER, SERVER)
+    )
     frame = pd.DataFrame(
         {
             "trace_id": rows.trace_ids(),
@@ -111,7 +115,9 @@ def link_calls(files: Iterable[CallRows]) -> pd.DataFrame:
             "duration": np.abs(calls.rt).view("m8[ns]"),
             "kind": categories(kind - 1, KINDS),
         }
-        | ({} if signed else {"instance": rows.names("dminstanceid"), "api": rows.names("service")}),
+        | (
+            {} if signed else {"instance": rows.names("dminstanceid"), "api": rows.names("service")}
+        ),
         copy=False,
     )
     levels = np.append(depth, 0)
@@ -131,7 +137,9 @@ class _Rows:
     """Call rows as codes, in an order that doesn't depend on the files'."""
 
     def __init__(self, table: pa.Table) -> None:
-        columns = dict(zip(_TEXTS, in_threads(lambda name: coded(table[name]), _TEXTS), strict=True))
+        columns = dict(
+            zip(_TEXTS, in_threads(lambda name: coded(table[name]), _TEXTS), strict=True)
+        )
         self.texts = {name: pc.utf8_trim_whitespace(texts) for name, (_, texts) in columns.items()}
         self.codes = {name: codes for name, (codes, _) in columns.items()}
         trace, self._trace_ids = self._distinct("traceid")
@@ -155,7 +163,9 @@ class _Rows:
         self.offsets = offsets_of(np.bincount(trace + 1))
         order = order_by_group(trace + 1, self.offsets)
         # Rows of one rpcid go by time, and the rest of the row keeps copies together.
-        rest = scramble(calls.rt, calls.callee * np.int64(2**31) + calls.caller, interface) >> np.uint64(48)
+        rest = scramble(
+            calls.rt, calls.callee * np.int64(2**31) + calls.caller, interface
+        ) >> np.uint64(48)
         when = (calls.start // 10**6 << 16) + rest.view(np.int64)
         self.order = order[order_within(self.offsets, rpcid[order].astype(np.int64), when[order])]
         self.calls = Calls(*in_threads(lambda column: column[self.order], calls))
@@ -164,7 +174,9 @@ class _Rows:
     def _distinct(self, name: str) -> tuple[Ints, pa.Array]:
         """Return codes for which texts that differed only in spaces are one."""
         merged = self.texts[name].dictionary_encode()
-        return np.append(merged.indices.to_numpy(), np.int32(-1))[self.codes[name]], merged.dictionary
+        return np.append(merged.indices.to_numpy(), np.int32(-1))[
+            self.codes[name]
+        ], merged.dictionary
 
     def trace_ids(self) -> pd.Categorical:
         return _categorical(self.trace, self._trace_ids)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-
 import pyarrow as pa
 
 from fastpert._arrays import Ints
@@ -41,7 +40,9 @@ def read_columns(
     file: File, layout: Layout, texts: Sequence[str], numbers: Sequence[str], ragged: bool = False
 ) -> Sheet:
     """Read some of a file's columns, names as dictionaries."""
-    types: Mapping[str, Any] = dict.fromkeys(texts, CODED_TEXT) | dict.fromkeys(numbers, pa.float64())
+    types: Mapping[str, Any] = dict.fromkeys(texts, CODED_TEXT) | dict.fromkeys(
+        numbers, pa.float64()
+    )
     return read_text(file, layout, {k: v for k, v in types.items() if k in layout.names}, ragged)
 
 

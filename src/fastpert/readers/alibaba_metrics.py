@@ -86,9 +86,9 @@ def _with_rates(resources: pd.DataFrame, rates: pd.DataFrame) -> pd.DataFrame:
 
 
 def _latest(left: pd.DataFrame, right: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    right = right.dropna(subset="time").astype({name: object for name in by})
+    right = right.dropna(subset="time").astype(dict.fromkeys(by, object))
     joined = pd.merge_asof(
-        left.dropna(subset="time").astype({name: object for name in by}).sort_values("time"),
+        left.dropna(subset="time").astype(dict.fromkeys(by, object)).sort_values("time"),
         right.sort_values("time"),
         on="time",
         by=by,

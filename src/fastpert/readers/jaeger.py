@@ -106,7 +106,9 @@ def _parent(span: _Span) -> _Reference:
     ]
     if span.references and not own:
         return _Reference()
-    return min(own, key=lambda r: r.refType == "FOLLOWS_FROM", default=_Reference(span.parentSpanID))
+    return min(
+        own, key=lambda r: r.refType == "FOLLOWS_FROM", default=_Reference(span.parentSpanID)
+    )
 
 
 def _finish(rows: SpanRows) -> pd.DataFrame:
@@ -136,5 +138,8 @@ def _finish(rows: SpanRows) -> pd.DataFrame:
 
 
 _FORMAT = Format(
-    "read_jaeger", msgspec.json.Decoder(_Document | list[_Document], strict=False), _collect, _finish
+    "read_jaeger",
+    msgspec.json.Decoder(_Document | list[_Document], strict=False),
+    _collect,
+    _finish,
 )

@@ -113,7 +113,9 @@ def _finish(rows: SpanRows) -> pd.DataFrame:
         for attribute in span.attributes or ()
         if attribute.key in wanted and attribute.value
     ]
-    triples += [(i, TRACE_STATE, span.traceState) for i, span in enumerate(spans) if span.traceState]
+    triples += [
+        (i, TRACE_STATE, span.traceState) for i, span in enumerate(spans) if span.traceState
+    ]
     start = clock([span.startTimeUnixNano for span in spans], 1)
     end = clock([span.endTimeUnixNano for span in spans], 1)
     kinds = [span.kind for span in spans]
@@ -130,5 +132,9 @@ def _finish(rows: SpanRows) -> pd.DataFrame:
 
 
 _FORMAT = Format(
-    "read_otlp", msgspec.json.Decoder(_Document | list[_Document], strict=False), _collect, _finish, requires_service=True
+    "read_otlp",
+    msgspec.json.Decoder(_Document | list[_Document], strict=False),
+    _collect,
+    _finish,
+    requires_service=True,
 )

@@ -65,7 +65,9 @@ class Tags:
         keys = [(tag,) for tag in api_tags] or [METHOD, ROUTE]
         parts = [self._column(names, str, None) for names in keys]
         rows = np.flatnonzero(pd.notna(np.array(parts if api_tags else parts[1:])).any(axis=0))
-        names = [" ".join(filter(None, words)) for words in zip(*(p[rows] for p in parts), strict=True)]
+        names = [
+            " ".join(filter(None, words)) for words in zip(*(p[rows] for p in parts), strict=True)
+        ]
         codes = np.full(self._spans, -1)
         codes[rows], distinct = pd.factorize(np.array(names, object))
         return categories(codes, distinct)

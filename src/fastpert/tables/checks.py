@@ -76,7 +76,9 @@ def recode(codes: Ints, names: list[str | None]) -> tuple[Ints, list[str]]:
     used[codes] = True
     distinct = sorted({name for name, use in zip(names, used, strict=False) if use and name})
     position = {name: i for i, name in enumerate(distinct)}
-    return np.array([position.get(name or "", -1) for name in [*names, None]], np.int32)[codes], distinct
+    return np.array([position.get(name or "", -1) for name in [*names, None]], np.int32)[
+        codes
+    ], distinct
 
 
 def duration_of(name: str, value: object) -> pd.Timedelta:

@@ -175,11 +175,16 @@ def _metric_frame(sheet: Sheet, names: Columns, spelling: Spelling) -> pd.DataFr
     for theirs in sheet.table.column_names:
         ours = renamed.get(theirs, theirs)
         spare = theirs.lower().startswith(("unnamed", "__index")) or ours in found
-        if ours in KEYS or (theirs not in renamed and (spare or not looks_numeric(sheet.table[theirs]))):
+        if ours in KEYS or (
+            theirs not in renamed and (spare or not looks_numeric(sheet.table[theirs]))
+        ):
             continue
         frame[ours] = read_floats(sheet, theirs, spelling.decimal)
         if (unit := names.unit(ours, theirs)) is not None:
             check_choice(f"units[{ours!r}]", unit, ["%"])
-            marked = is_text(sheet.table[theirs]) and pc.any(pc.ends_with(text(sheet.table[theirs]), "%")).as_py()
+            marked = (
+                is_text(sheet.table[theirs])
+                and pc.any(pc.ends_with(text(sheet.table[theirs]), "%")).as_py()
+            )
             frame[ours] = frame[ours] / (1 if marked else 100)
     return pd.DataFrame(frame)

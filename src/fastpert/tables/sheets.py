@@ -100,7 +100,9 @@ def find_layout(file: File, expected: Collection[str], headless: list[str] | Non
         number, names = number + 1, cells
     names = [name or f"unnamed {i + 1}" for i, name in enumerate(names)]
     if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
-        raise InputError(f"{file.name}, line {number}: two columns are {listed(twice)}. Rename one.")
+        raise InputError(
+            f"{file.name}, line {number}: two columns are {listed(twice)}. Rename one."
+        )
     return Layout(separator, names, number, sum(map(len, lines[:number])))
 
 

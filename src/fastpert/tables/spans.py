@@ -10,7 +10,7 @@ import pyarrow as pa
 from fastpert._arrays import Array, Bools, Floats, Ints
 from fastpert._kernels import in_threads, kernel
 from fastpert.errors import InputError
-from fastpert.tables.checks import float_column, name_column, require_columns, time_column
+from fastpert.tables.checks import float_column, name_column, recode, require_columns, time_column
 
 REQUIRED = ("trace_id", "span_id", "parent_id", "service", "operation", "start", "duration")
 OPTIONAL = ("kind", "instance", "error", "api", "route", "detached", "sample_weight")
@@ -43,6 +43,7 @@ class Spans:
     operation: tuple[Ints, list[str]]
     route: tuple[Ints, list[str]]
     api: tuple[Ints, list[str]]
+    instance: Ints
 
 
 def check_spans(frame: pd.DataFrame) -> Spans:
@@ -67,6 +68,7 @@ def check_spans(frame: pd.DataFrame) -> Spans:
         operation=name_column(frame, "operation"),
         route=name_column(frame, "route"),
         api=name_column(frame, "api"),
+        instance=recode(*name_column(frame, "instance"))[0],
     )
 
 
@@ -118,7 +120,7 @@ def _check_exact(column: pd.Series) -> None:
 
 def _span_keys(frame: pd.DataFrame) -> tuple[Ints, Ints, Ints]:
     """Return span and parent ids as comparable integers, and the ids that may mean "none"."""
-    span, parent = _id_array(frame["span_id"]), _id_array(frame["parent_id"])
+    span, parent = id_array(frame["span_id"]), id_array(frame["parent_id"])
     if all(pa.types.is_integer(ids.type) or ids.null_count == len(ids) for ids in (span, parent)):
         span, parent = (ids.cast(pa.int64(), safe=False).fill_null(NO_ID) for ids in (span, parent))
         return span.to_numpy(), parent.to_numpy(), np.array([0, -1])
@@ -127,7 +129,7 @@ def _span_keys(frame: pd.DataFrame) -> tuple[Ints, Ints, Ints]:
     return hash_ids(span), parent, hash_ids(pa.chunked_array([_PLACEHOLDER_IDS]))
 
 
-def _id_array(column: pd.Series) -> pa.ChunkedArray:
+def id_array(column: pd.Series) -> pa.ChunkedArray:
     _check_exact(column)
     try:
         ids = pa.array(column, from_pandas=True)

@@ -1,0 +1,165 @@
+"""From replayed latencies to quantiles that hold on later data."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy import special
+
+from fastpert._arrays import Bools, Floats, Ints, ratio
+
+LEVELS = np.array([0, 0.05, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1])
+CONFIDENCE = 0.95  # Of upper bounds.
+_SCORED = np.array([0.5, 0.75, 0.9, 0.95])
+_KEPT_SPREADS = (1.0, 0.6, 0.25)
+_LEAST_SHOCK = 0.1
+_CLEARLY_BETTER = 0.995
+_NOISE_WIDTHS = 1.5  # Standard errors of miscoverage that are put down to chance.
+_FLOOR = 1e-3  # Milliseconds, for logarithms.
+_GOLDEN = (np.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """How a replay is corrected. Every correction keeps latency rising with the slowdowns.
+
+    Attributes:
+        kept_spread: The share of added delay that stays with the request it was replayed on. The
+            rest is shared out, as a queue makes every request wait alike.
+        shock: The log standard deviation of added delay: equal readings don't stall alike.
+        levels: The level to read from the replay for each of `LEVELS`.
+        cohesion: How alike the errors of one interval's requests are, from 0 to 1.
+    """
+
+    kept_spread: float = 1.0
+    shock: float = 0.0
+    levels: Floats = field(default_factory=LEVELS.copy)
+    cohesion: float = 0.0
+
+    @property
+    def reshapes(self) -> bool:
+        """Whether `reshaped` changes anything, and so needs the latencies of usual conditions."""
+        return self.kept_spread < 1 or self.shock > 0
+
+    def reshaped(self, latencies: Floats, usual: Floats) -> Floats:
+        """Redistribute the delay that a state adds to usual conditions, keeping its mean."""
+        added = np.maximum(latencies - usual, 0)
+        size = np.sqrt(usual)  # A longer request makes more calls, and waits at each.
+        size = ratio(size, size.mean(axis=-1, keepdims=True), 1.0).astype(np.float32)
+        normal = special.ndtri((np.arange(latencies.shape[-1]) + 0.5) * _GOLDEN % 1)
+        shocks = np.exp(self.shock * normal - self.shock**2 / 2).astype(np.float32)
+        shared = (1 - self.kept_spread) * added.mean(axis=-1, keepdims=True) * size
+        return np.minimum(latencies, usual) + shocks * (self.kept_spread * added + shared)
+
+    def effective_size(self, traces: Floats, intervals: Floats) -> Floats:
+        """Return how many independent requests some traces are worth."""
+        return traces / (1 + self.cohesion * (ratio(traces, intervals, 1.0) - 1).clip(0))
+
+    def replay_levels(self, quantiles: Floats, size: Floats) -> Floats:
+        """Return APIs by quantiles. A sample of n covers less than it seems to, by about 1 / n."""
+        level = np.interp(quantiles, LEVELS, self.levels)
+        tail = np.minimum(level, 1 - level)
+        moved = (0.5 - tail) * 2 / (size[:, None] + 1)
+        return 0.5 + np.sign(level - 0.5) * (0.5 - tail**2 / (tail + moved))
+
+
+def upper_level(level: Floats, size: Floats) -> Floats:
+    """Return the level whose quantile bounds `level`'s from above: Wilson's score interval."""
+    z = special.ndtri(CONFIDENCE)
+    reach = z * np.sqrt(level * (1 - level) / size + (z / size) ** 2 / 4)
+    return (level + z**2 / size / 2 + reach) / (1 + z**2 / size)
+
+
+def read_quantiles(ordered: Floats, levels: Floats, traces: Floats, tail: Floats) -> Floats:
+    """Read sorted draws (states by APIs by draws) at levels (APIs by levels, or with states).
+
+    Beyond what its `traces` resolve, an API's latency follows a power law of index `tail`.
+    """
+    draws = ordered.shape[-1]
+    resolved = 1 - 0.5 / np.minimum(traces, draws)[:, None]
+    place = np.broadcast_to(
+        np.minimum(levels, resolved) * draws - 0.5, (*ordered.shape[:2], levels.shape[-1])
+    )
+    place = place.clip(0, draws - 1)
+    low = place.astype(np.int64).clip(max=draws - 2)
+    left, right = (np.take_along_axis(ordered, low + step, 2).astype(np.float64) for step in (0, 1))
+    stretch = np.maximum((1 - resolved) / np.maximum(1 - levels, 1e-12), 1) ** tail[:, None]
+    return (left + (place - low) * (right - left)) * stretch
+
+
+def tail_index(ordered: Floats, traces: Floats) -> Floats:
+    """Return Hill's estimate from each API's slowest twentieth, pulled to 1/4 if traces are few."""
+    slowest = np.log(np.maximum(ordered[:, -max(2, ordered.shape[1] // 20) :], _FLOOR))
+    index = (slowest - slowest[:, :1]).mean(axis=1, dtype=np.float64).clip(max=0.7)
+    doubt = np.exp(-traces / 20)
+    return index + doubt * (np.maximum(index, 0.25) - index)
+
+
+@dataclass(frozen=True)
+class Observed:
+    """Requests to check a replay against; `later` marks those that the trees never saw."""
+
+    state: Ints
+    api: Ints
+    latency: Floats
+    weight: Floats
+    later: Bools
+
+
+def calibrate(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
+    """Choose the corrections, given the replay of each interval and that of usual conditions.
+
+    Stalls are too rare for the later data alone to show their shape, so all requests choose it.
+    Levels are corrected on the later data only, by as much as they are off beyond chance.
+    """
+    scale = ratio(seen.weight, usual[0].mean(axis=1)[seen.api])
+    place = (_SCORED * latencies.shape[2]).astype(int)
+    best, least = Calibration(), np.inf
+    centre = np.log(np.maximum(latencies, _FLOOR)).mean(axis=2)[seen.state, seen.api]
+    shock = np.sqrt(_shared_variance(np.log(np.maximum(seen.latency, _FLOOR)) - centre, seen))
+    for kept_spread in _KEPT_SPREADS:
+        candidate = Calibration(kept_spread, float(min(shock, 1.0) * (shock > _LEAST_SHOCK)))
+        ordered = np.sort(candidate.reshaped(latencies, usual))
+        error = seen.latency[:, None] - ordered[:, :, place][seen.state, seen.api]
+        # Divided so, every level's pinball loss is of one size.
+        loss = scale @ (
+            np.maximum(_SCORED * error, (_SCORED - 1) * error) / np.sqrt(_SCORED * (1 - _SCORED))
+        ).sum(axis=1)
+        if loss < least:
+            best, least, chosen = (
+                candidate,
+                loss * (1 if kept_spread < 1 else _CLEARLY_BETTER),
+                ordered,
+            )
+    rank = _ranks(chosen, seen)
+    # Ranks are uniform, with a variance of 1/12.
+    best = replace(best, cohesion=min(12 * _shared_variance(rank, seen), 1.0))
+    weight, rank = seen.weight[seen.later], rank[seen.later]
+    if not len(rank):
+        return best
+    size = best.effective_size(
+        weight.sum() ** 2 / (weight**2).sum(), np.array(len(np.unique(seen.state[seen.later])))
+    )
+    covered = np.quantile(rank, LEVELS[1:-1], weights=weight, method="inverted_cdf")
+    nominal = LEVELS[1:-1]
+    noise = _NOISE_WIDTHS * np.sqrt(nominal * (1 - nominal) * (1 / size + 1 / latencies[0].size))
+    levels = covered - (covered - nominal).clip(-noise, noise)
+    return replace(best, levels=np.concatenate([[0], np.maximum.accumulate(levels), [1]]))
+
+
+def _ranks(ordered: Floats, seen: Observed) -> Floats:
+    """Return each request's level in its replay. Ties, as coarse clocks make, are spread evenly."""
+    below, upto = np.empty(len(seen.api)), np.empty(len(seen.api))
+    for part in np.array_split(np.arange(len(seen.api)), len(seen.api) // 4096 + 1):
+        draws, latency = ordered[seen.state[part], seen.api[part]], seen.latency[part, None]
+        below[part] = (draws < latency * (1 - 1e-5)).sum(axis=1)
+        upto[part] = (draws <= latency * (1 + 1e-5)).sum(axis=1)
+    jitter = (np.arange(len(below)) + 0.5) * _GOLDEN % 1
+    return (below + jitter * (upto - below + 1)) / (ordered.shape[2] + 1)
+
+
+def _shared_variance(values: Floats, seen: Observed) -> float:
+    """Return the covariance between the values of two requests of one interval."""
+    error = (values - np.average(values, weights=seen.weight)) * seen.weight
+    products = (np.bincount(seen.state, error) ** 2).sum() - (error**2).sum()
+    pairs = (np.bincount(seen.state, seen.weight) ** 2).sum() - (seen.weight**2).sum()
+    return max(float(products / pairs), 0.0) if pairs > 1e-9 * (seen.weight**2).sum() else 0.0

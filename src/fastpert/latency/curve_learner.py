@@ -1,0 +1,180 @@
+"""How the default response is learned: slopes, then trees on top of them, then curves."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fastpert._arrays import Floats, Ints, offsets_of, ratio
+from fastpert._kernels import cores
+from fastpert.latency.curves import Curves, locate
+from fastpert.latency.method import Method
+from fastpert.latency.rows import Rows
+from fastpert.latency.sensors import KNOTS, Sensors, queueing
+from fastpert.latency.slopes import fit_slopes, has_signal, scaled_features
+
+# Real services stall at a knee rather than along a queue's curve. Trees that may only rise can't
+# take back a start that is too steep, so they get only part of utilisation's slope, unless it
+# leaves little variance unexplained.
+_START_SHARE, _GOOD_FIT = 0.4, 0.15
+_LEAF_PENALTY = 0.002
+_FREE_METRIC_GAIN = (
+    0.05  # A metric that may go either way can also just tell one hour from another.
+)
+_LEAST_QUEUE = 0.1
+_MOST_TABULATED = 2**18
+
+
+class CurveLearner:
+    """Sets LightGBM up to learn a sum of one-metric functions, and compiles the result."""
+
+    def __init__(
+        self, rows: Rows, kinds: pd.DataFrame, sensors: Sensors, usual: Floats, method: Method
+    ) -> None:
+        self.rows, self.sensors = rows, sensors
+        sides, columns = rows.cell.shape[1], len(sensors.load)
+        self.signal = has_signal(rows, sensors, usual, method.random_state)
+        self.used = np.tile(self.signal, sides)
+        scaled = scaled_features(rows, sensors)
+        known = ~np.isnan(scaled)
+        self.centre = np.zeros((rows.kinds, sides * columns))
+        for j in range(sides * columns):
+            self.centre[:, j] = ratio(
+                rows.mean_by_kind(np.nan_to_num(scaled[:, j])), rows.mean_by_kind(known[:, j])
+            )
+        self.slopes, noise = self.centre, np.zeros(rows.kinds)
+        if columns:
+            self.slopes, noise = fit_slopes(rows, self._centred(rows, scaled), sensors, usual)
+        share = _START_SHARE + (0.95 - _START_SHARE) / (1 + (noise[:, None] / _GOOD_FIT) ** 2)
+        self.share = (
+            np.where(np.tile(np.arange(columns) == sensors.main, sides), share, 1) * self.used
+        )
+        self.level = np.zeros(rows.kinds)
+        self.level = np.log(rows.mean_by_kind(np.exp(self.start(rows)), 1.0))
+        role = kinds["stage"].to_numpy() + 3 * (kinds["callee"].to_numpy() != "")
+        self.static = np.column_stack([rows.side_service + 1, np.log(usual), role])
+
+    def _centred(self, rows: Rows, scaled: Floats) -> Floats:
+        return np.nan_to_num(scaled - self.centre[rows.kind]) * self.used
+
+    def start(self, rows: Rows) -> Floats:
+        """Return each row's start score."""
+        centred = self._centred(rows, scaled_features(rows, self.sensors))
+        return (centred * (self.slopes * self.share)[rows.kind]).sum(axis=1) - self.level[rows.kind]
+
+    def features(self, rows: Rows) -> Floats:
+        """Return what the trees see of each row."""
+        return np.hstack([self.static[rows.kind], rows.features[:, self.used]])
+
+    def settings(self) -> dict[str, Any] | None:
+        """Return LightGBM's parameters for these features; None if trees have nothing to add."""
+        static, sides = self.static.shape[1], self.rows.cell.shape[1]
+        load = np.tile(self.sensors.load, sides)[self.used]
+        if not len(load):
+            return None
+        return {
+            "categorical_feature": list(range(sides)),
+            "monotone_constraints": [0] * static + load.astype(int).tolist(),
+            "feature_contri": [1] * static + np.where(load, 1, _FREE_METRIC_GAIN).tolist(),
+            "interaction_constraints": [[*range(static), static + j] for j in range(len(load))],
+            "lambda_l2": _LEAF_PENALTY,
+            "min_data_in_leaf": 2,
+            "cat_smooth": 0,
+            "cat_l2": 0,
+        }
+
+    def compile(self, booster: Any, rounds: int) -> tuple[Curves, Floats]:
+        """Return the curves, and each row's slowdown under them."""
+        rows, sensors, columns = self.rows, self.sensors, len(self.sensors.load)
+        service = np.repeat(rows.side_service, columns, axis=1)
+        column = np.tile(np.arange(columns), rows.cell.shape[1])
+        measured = (service >= 0) & ~np.isnan(sensors.mean[service, column])
+        seen = np.bincount(rows.kind, minlength=rows.kinds)[:, None] > 0
+        kind, feature = np.nonzero(measured & seen & (self.used | (column == sensors.main)))
+        service, column = service[kind, feature], column[feature]
+        logs = np.zeros((len(kind), KNOTS))
+        for c in np.unique(column):
+            at = column == c
+            logs[at] = sensors.scaled(service[at, None], c, sensors.knots[service[at], c])
+        logs *= (self.slopes * self.share)[kind, feature, None]
+        if booster is not None and rounds:
+            logs += self._tabulate(booster, rounds, kind, feature, sensors.knots[service, column])
+        values = np.exp(logs - logs[:, KNOTS // 2, None])
+        first_curve = offsets_of(np.bincount(kind, minlength=rows.kinds))
+        queue = self._queue(kind, feature, service, column) * values[:, 0]
+        return self._normalised(
+            Curves(first_curve, service, column, values, queue, np.ones(rows.kinds)), feature
+        )
+
+    def _tabulate(
+        self, booster: Any, rounds: int, kind: Ints, feature: Ints, knots: Floats
+    ) -> Floats:
+        """No branch reads two metrics, so moving one at a time finds each curve exactly."""
+        logs, static = np.zeros(knots.shape), self.static.shape[1]
+        place = np.cumsum(self.used) - 1
+        spent = np.bincount(self.rows.kind, self.rows.count * self.rows.delay, self.rows.kinds)
+        curves = np.flatnonzero(self.used[feature])
+        # Among very many kinds, those that take least of the time keep only their slopes.
+        curves = curves[np.argsort(-spent[kind[curves]], kind="stable")[: _MOST_TABULATED // KNOTS]]
+        table = np.zeros((len(curves), KNOTS, static + self.used.sum()))
+        table[:, :, :static] = self.static[kind[curves], None]
+        table[np.arange(len(curves)), :, static + place[feature[curves]]] = knots[curves]
+        if len(curves):
+            scores = booster.predict(
+                table.reshape(-1, table.shape[2]), num_iteration=rounds, num_threads=cores()
+            )
+            logs[curves] = scores.reshape(-1, KNOTS)
+        return logs
+
+    def _queue(self, kind: Ints, feature: Ints, service: Ints, column: Ints) -> Floats:
+        """Return how much of a task's idle delay is taken to queue, beyond the range seen."""
+        sensors = self.sensors
+        if sensors.main < 0:
+            return np.zeros(len(kind))
+        low, high = (
+            queueing(sensors.knots[:, sensors.main, end] / sensors.capacity) for end in (0, -1)
+        )
+        share = self.slopes[kind, feature].clip(0, 1)
+        if not self.signal[
+            sensors.main
+        ]:  # The wider the range without an effect, the less is likely.
+            share = share * np.nan_to_num(low / high, nan=1).min() ** 2
+        own = feature < len(sensors.load)
+        return (
+            ((column == sensors.main) & ~sensors.borrowed[service])
+            * np.maximum(share, _LEAST_QUEUE * own)
+            / np.nan_to_num(low[service], nan=1)
+        )
+
+    def _normalised(self, curves: Curves, feature: Ints) -> tuple[Curves, Floats]:
+        rows, columns = self.rows, len(self.sensors.load)
+        slowdown, mean = np.ones(len(rows)), np.ones(len(feature))
+        curve_of = np.full((rows.kinds, rows.cell.shape[1] * columns), -1)
+        curve_of[np.repeat(np.arange(rows.kinds), np.diff(curves.first_curve)), feature] = (
+            np.arange(len(feature))
+        )
+        service = rows.cell_service.clip(max=len(self.sensors.services) - 1)
+        known = np.zeros(len(rows), bool)
+        for column in np.unique(curves.column):
+            place = locate(
+                self.sensors, service, np.full(len(service), column), rows.readings[:, column, None]
+            )
+            for side, cell in enumerate(rows.cell.T):
+                curve = curve_of[rows.kind, side * columns + column]
+                at = np.flatnonzero((curve >= 0) & ~np.isnan(rows.readings[cell, column]))
+                curve, count = curve[at], rows.count[at]
+                values = curves.at(curve, *(array[cell[at], 0] for array in place))
+                means = ratio(
+                    np.bincount(curve, count * values, len(mean)),
+                    np.bincount(curve, count, len(mean)),
+                    1.0,
+                )
+                mean *= means
+                slowdown[at] *= values / means[curve]
+                known[at] = True
+        scale = ratio(rows.mean_by_kind(known), rows.mean_by_kind(slowdown * known), 1.0)
+        curves = replace(
+            curves, values=curves.values / mean[:, None], queue=curves.queue / mean, scale=scale
+        )
+        return curves, np.where(known, slowdown * scale[rows.kind], 1)

@@ -1,0 +1,98 @@
+"""The default response: trees and slopes, compiled into one curve per kind of task and metric."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastpert._arrays import Floats, Ints, offsets_of, ranges, ratio
+from fastpert.latency.sensors import KNOTS, Sensors, queueing
+
+
+@dataclass(frozen=True)
+class Curves:
+    """A kind's slowdown is the product of its curves, each a line through values at the knots.
+
+    Trees step halfway across a hole in the data and go flat at its end. Curves cross a hole in a
+    straight line, and beyond the last knot rise at least as a queue does.
+
+    Attributes:
+        first_curve: Offsets: the curves of each kind.
+        service, column: What each curve reads.
+        values: At the knots, with a mean of 1 over training.
+        queue: The least rise beyond the knots, per unit of 1 / (1 - u).
+        scale: Each kind's factor that makes its mean slowdown over training 1.
+    """
+
+    first_curve: Ints
+    service: Ints
+    column: Ints
+    values: Floats
+    queue: Floats
+    scale: Floats
+
+    def slowdowns(self, sensors: Sensors, kinds: Ints, services: Ints, readings: Floats) -> Floats:
+        """Return kinds by states. `readings` runs over sorted `services`, columns and states."""
+        kinds = kinds.clip(max=len(self.scale))  # A kind met only after the fit has no curves.
+        counts = np.append(np.diff(self.first_curve), 0)[kinds]
+        curve = ranges(self.first_curve[kinds], counts)
+        columns, states = readings.shape[1:]
+        sensor = np.searchsorted(services, self.service[curve]) * columns + self.column[curve]
+        used, sensor = np.unique(sensor, return_inverse=True)
+        place = locate(
+            sensors,
+            services[used // max(columns, 1)],
+            used % max(columns, 1),
+            readings.reshape(-1, states)[used],
+        )
+        factors = self.at(curve[:, None], *(array[sensor] for array in place))
+        result, has_curves = np.ones((len(kinds), states)), counts > 0
+        if has_curves.any():
+            starts = offsets_of(counts)[:-1][has_curves]
+            unknown = np.logical_and.reduceat(np.isnan(place[1])[sensor], starts)
+            product = np.multiply.reduceat(factors, starts) * self.scale[kinds[has_curves], None]
+            result[has_curves] = np.where(unknown, 1, product)
+        return result
+
+    def at(self, curve: Ints, knot: Ints, part: Floats, onward: Floats, queued: Floats) -> Floats:
+        """Return curves' values at places that `locate` found; 1 where there is no reading."""
+        at = curve * KNOTS + knot
+        values = self.values.take(at)
+        values += part * (self.values.take(at + 1) - values)
+        if onward.any() or queued.any():
+            rise = (self.values[curve, -1] - self.values[curve, 0]).clip(0)
+            values += np.maximum(rise * onward, self.queue[curve] * queued)
+        values[np.isnan(values)] = 1
+        return values
+
+
+def locate(
+    sensors: Sensors, service: Ints, column: Ints, readings: Floats
+) -> tuple[Ints, Floats, Floats, Floats]:
+    """Place readings (sensors by states) among their sensors' knots.
+
+    Return the knot to the left, the part of the way to the next, how many times the curve's rise
+    so far lies beyond the last knot, and how far 1 / (1 - u) has grown beyond it.
+    """
+    knots = sensors.knots[service, column]
+    knot = np.zeros(readings.shape, np.int8)
+    for inner in knots.T[1:-1]:
+        knot += readings > inner[:, None]
+    left, right = (np.take_along_axis(knots, knot + step, 1) for step in (0, 1))
+    part = np.where(right > left, ratio(readings - left, right - left), readings > left).clip(0, 1)
+    low, high, here = knots[:, :1], knots[:, -1:], readings
+    if not (readings > high).any():
+        return (
+            knot,
+            part + 0 * readings,
+            np.zeros(readings.shape, np.float32),
+            np.zeros(readings.shape, np.float32),
+        )
+    main, capacity = (column == sensors.main)[:, None], sensors.capacity[service, None]
+    low, high, here = (np.where(main, queueing(x / capacity), x) for x in (low, high, here))
+    beyond = np.nan_to_num(here - high).clip(0)
+    ranges_beyond = ratio(beyond, high - low)
+    # A trend is trusted for as far again as it was seen. Load goes on rising, ever more slowly.
+    onward = np.minimum(ranges_beyond, 1) + sensors.load[column, None] * np.log(
+        np.maximum(ranges_beyond, 1)
+    )
+    return knot, part + 0 * readings, onward, beyond * main

@@ -1,0 +1,223 @@
+"""A fitted latency model, and its answers as arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse, special
+
+from fastpert._arrays import Bools, Floats, Ints, ratio, split_by
+from fastpert._sparse import summing
+from fastpert.latency.calibration import Calibration, read_quantiles, tail_index
+from fastpert.latency.curves import Curves
+from fastpert.latency.method import Method
+from fastpert.latency.replay import Replay
+from fastpert.latency.rows import services_of
+from fastpert.latency.sensors import Sensors
+from fastpert.latency.traffic import Traffic
+from fastpert.latency.trees import Trees
+from fastpert.tables.metrics import Metrics
+
+_GRID = special.expit(np.linspace(-11.5, 11.5, 231))  # Levels from 1e-5 to 1 - 1e-5.
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Everything that a fit learns, and so everything in the model file.
+
+    Attributes:
+        curves, trees: The response to the metrics; one of them is None.
+        usual: Each kind's mean delay.
+        rounds: The trees that early stopping kept.
+        max_age: Nanoseconds after which a state's row is stale.
+        aliases: Names in the metric table that were mapped to services.
+        provenance: What the caller wants remembered about the training data.
+    """
+
+    method: Method
+    sensors: Sensors
+    curves: Curves | None
+    trees: Trees | None
+    usual: Floats
+    traffic: Traffic
+    calibration: Calibration
+    rounds: int
+    max_age: int
+    aliases: dict[str, str]
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @property
+    def kinds(self) -> pd.DataFrame:
+        """The kinds of task."""
+        return self.traffic.tasks.kinds
+
+    @property
+    def apis(self) -> pd.Index:
+        """The names of the APIs."""
+        return self.traffic.apis.index
+
+    @cached_property
+    def side_service(self) -> Ints:
+        """Kinds by sides: positions among the sensors' services, or -1."""
+        return services_of(self.kinds, self.sensors.services, self.sensors.source, self.method)
+
+    @cached_property
+    def _views(self) -> dict[bytes, "View"]:
+        return {}
+
+    def view(self, apis: Ints | None = None) -> "View":
+        """Return the model for some APIs, by default all."""
+        apis = np.arange(len(self.apis)) if apis is None else apis.astype(np.int64)
+        if 1 < len(apis) < len(self.apis):
+            return View(self, apis)
+        if apis.tobytes() not in self._views:
+            self._views[apis.tobytes()] = View(self, apis)
+        return self._views[apis.tobytes()]
+
+    def blocks(self, api: Ints, interval: Ints) -> Iterator[tuple["View", Ints]]:
+        """Split requests into views to evaluate at all of their intervals, and their positions."""
+        known = np.flatnonzero(api >= 0)
+        pairs = len(pd.unique(pd.factorize(interval[known])[0] * len(self.apis) + api[known]))
+        if pairs > 0.5 * len(self.apis) * len(pd.unique(interval[known])):
+            yield self.view(), known
+            return
+        for i, mine in enumerate(split_by(api, len(self.apis))):
+            if len(mine):
+                yield self.view(np.array([i])), mine
+
+    def slowdowns(self, kinds: Ints, services: Ints, readings: Floats) -> Floats:
+        """Return kinds by states. `readings` runs over sorted `services`, columns and states."""
+        response = self.curves or self.trees
+        assert response is not None
+        return response.slowdowns(self.sensors, kinds, services, readings)
+
+    def services_seen_by(self, kinds: Ints) -> Ints:
+        """Return the sorted services whose metrics some kinds see."""
+        services = np.unique(self.side_service[kinds])
+        return services[services >= 0]
+
+    def read(self, metrics: Metrics, services: Ints, times: Ints) -> Floats:
+        """Return services by columns by times, joined as in training."""
+        measured = metrics.services.get_indexer(
+            self.sensors.services[self.sensors.source[services]]
+        )
+        method = self.method
+        readings = metrics.at(
+            np.repeat(measured, len(times)),
+            np.tile(times, len(services)),
+            method.features,
+            method.join,
+            method.summaries,
+        )
+        return readings.reshape(len(services), len(times), len(method.columns)).transpose(0, 2, 1)
+
+
+class View:
+    """A fitted model for some of its APIs.
+
+    `readings` run over `services`, columns and states, with NaN for the conditions of training.
+    `factors` multiply each of `kinds`' own work.
+    """
+
+    def __init__(self, fitted: Fitted, apis: Ints) -> None:
+        self.fitted, self.apis = fitted, apis
+        self.replay = Replay(fitted.traffic, apis, fitted.usual, fitted.method)
+        self.kinds = self.replay.kinds
+        self.services = fitted.services_seen_by(self.kinds)
+        sides = fitted.side_service[self.kinds]
+        self._sides = np.where(sides < 0, -1, np.searchsorted(self.services, sides))
+        totals = fitted.traffic.apis.iloc[apis]
+        self.traces = (totals["weight"] ** 2 / totals["square"]).to_numpy()
+        self.size = fitted.calibration.effective_size(self.traces, totals["intervals"].to_numpy())
+
+    @cached_property
+    def touches(self) -> sparse.csr_array:
+        """APIs by services: non-zero where the service's metrics bear on the API."""
+        seen = sum(summing(side, len(self.services)) for side in self._sides.T)
+        return sparse.csr_array(self.replay.count @ seen.T).sorted_indices()  # type: ignore[attr-defined]
+
+    def slowdowns(self, readings: Floats, factors: Floats | None = None) -> Floats:
+        """Return kinds by states."""
+        slowdowns = self.fitted.slowdowns(self.kinds, self.services, readings)
+        return slowdowns if factors is None else slowdowns * factors
+
+    def missing(self, readings: Floats) -> Bools:
+        """Return services by states: had metrics in training, and lacks the ones that matter now."""
+        sensors = self.fitted.sensors
+        expected = ~np.isnan(sensors.mean[self.services])[:, :, None]
+        expected[sensors.borrowed[self.services]] = False
+        lacking = expected & np.isnan(readings)
+        entirely = expected.any(axis=1) & (lacking == expected).all(axis=1)
+        return entirely | lacking[:, sensors.main] if sensors.main >= 0 else entirely
+
+    def distribution(
+        self, readings: Floats, slowdowns: Floats, factors: Floats | None = None
+    ) -> Floats:
+        """Return states by APIs by sorted draws of latency. `slowdowns` include the `factors`."""
+        read = np.append(
+            ~np.isnan(readings).all(axis=1), np.zeros((1, readings.shape[2]), bool), axis=0
+        )
+        # Kinds without a reading replay as recorded, and so keep the variety of training's states.
+        # Those that never had metrics met no slowdown, so either way is the same for them.
+        set_by_state = read[self._sides].any(axis=1) | ~self._measured[:, None]
+        plain = factors is None and set_by_state.all()
+        factors = np.ones((len(self.kinds), 1)) if factors is None else factors
+        as_recorded = factors * ~set_by_state
+        latencies = self.replay.latencies(slowdowns * set_by_state, as_recorded)
+        if self.fitted.calibration.reshapes:
+            usual = (
+                self.usual
+                if plain
+                else self.replay.latencies(
+                    self._usual_slowdowns * factors * set_by_state, as_recorded
+                )
+            )
+            latencies = self.fitted.calibration.reshaped(latencies, usual)
+        latencies.sort()
+        return latencies
+
+    @cached_property
+    def _measured(self) -> Bools:
+        had = np.append(~np.isnan(self.fitted.sensors.mean[self.services]).all(axis=1), False)
+        return had[self._sides].any(axis=1) | (self.fitted.trees is not None)
+
+    @cached_property
+    def _usual_slowdowns(self) -> Floats:
+        return self.slowdowns(self.fitted.sensors.median[self.services, :, None])
+
+    @cached_property
+    def usual(self) -> Floats:
+        """The replay, before any correction, with every metric at its median."""
+        return self.replay.latencies(self._usual_slowdowns)
+
+    @cached_property
+    def _tail(self) -> Floats:
+        return tail_index(np.sort(self.usual[0]), self.traces)
+
+    def levels(self, quantiles: Floats) -> Floats:
+        """Return APIs by quantiles: where to read a distribution."""
+        return self.fitted.calibration.replay_levels(quantiles, self.size)
+
+    def read_levels(self, distribution: Floats, levels: Floats) -> Floats:
+        """Return states by APIs by levels."""
+        return read_quantiles(distribution, levels, self.traces, self._tail)
+
+    def exceedance(self, distribution: Floats, state: Ints, api: Ints, limit: Floats) -> Floats:
+        """Return the chance that latency is above a limit, for (state, API, limit) triples."""
+        curves = self.read_levels(distribution, self.levels(_GRID))
+        chance = np.empty(len(limit))
+        for part in np.array_split(np.arange(len(limit)), len(limit) // 8192 + 1):
+            curve, bound = curves[state[part], api[part]], limit[part]
+            within = (curve <= bound[:, None] * (1 + 1e-6)).sum(axis=1)
+            above = within.clip(1, len(_GRID) - 1)
+            left, right = (curve[np.arange(len(part)), above + step] for step in (-1, 0))
+            way = ratio(bound - left, right - left).clip(0, 1)
+            level = _GRID[above - 1] + way * (_GRID[above] - _GRID[above - 1])
+            chance[part] = np.select([within == 0, within == len(_GRID)], [1, 0], 1 - level)
+        return chance

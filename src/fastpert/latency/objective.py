@@ -1,0 +1,86 @@
+"""FastPERT's loss as a LightGBM objective: an end-to-end term plus λ times a task term.
+
+Both losses work on grouped data. `paths` takes rows to the mean latency of groups of equal
+requests, of which there are `requests`; a row stands for `tasks` tasks with mean delay `delay`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from fastpert._arrays import Floats
+
+_TINY = 1e-9
+
+
+@dataclass
+class Loss:
+    """What the two losses share. `reroute` gives ProjectPERT's paths for new delays."""
+
+    paths: sparse.csr_array
+    requests: Floats
+    latency: Floats
+    tasks: Floats
+    delay: Floats
+    task_weight: float
+    reroute: Callable[[Floats], sparse.csr_array] | None = None
+
+    def _paths(self, predicted: Floats) -> sparse.csr_array:
+        return self.paths if self.reroute is None else self.reroute(predicted)
+
+    def group_losses(self, score: Floats) -> Floats:
+        """Return each group's end-to-end loss, which is what early stopping watches."""
+        raise NotImplementedError
+
+    def derivatives(self, score: Floats) -> tuple[Floats, Floats]:
+        """Return the gradient, and a diagonal that bounds the Hessian from above."""
+        raise NotImplementedError
+
+
+class SquaredLoss(Loss):
+    """The paper's equation 11. A score is a delay in milliseconds."""
+
+    def group_losses(self, score: Floats) -> Floats:
+        return self.requests * (self._paths(score) @ score - self.latency) ** 2
+
+    def derivatives(self, score: Floats) -> tuple[Floats, Floats]:
+        paths, weight = self._paths(score), self.task_weight * self.tasks
+        gradient = paths.T @ (self.requests * (paths @ score - self.latency))
+        # The true diagonal would let every task of a trace correct the same residual at once,
+        # and boosting would diverge. Row sums bound the whole matrix.
+        curvature = paths.T @ (self.requests * paths.sum(axis=1))
+        return 2 * (gradient + weight * (score - self.delay)), 2 * (curvature + weight)
+
+
+class DevianceLoss(Loss):
+    """Half the Poisson deviance. A score is a log slowdown, and delays are relative to usual.
+
+    Its minimum is at the mean, unlike squared log error's, yet a 40-second stall pulls on it in
+    proportion to its length, not to the square.
+    """
+
+    def group_losses(self, score: Floats) -> Floats:
+        slowdown = np.exp(score)
+        return self.requests * deviance(self.latency, self._paths(slowdown) @ slowdown)
+
+    def derivatives(self, score: Floats) -> tuple[Floats, Floats]:
+        slowdown = np.exp(score)
+        paths, weight = self._paths(slowdown), self.task_weight * self.tasks
+        excess = self.latency / (paths @ slowdown + _TINY)
+        gradient = slowdown * (paths.T @ (self.requests * (1 - excess)))
+        curvature = paths.T @ (self.requests * _step_scale(excess))
+        curvature += weight * _step_scale(self.delay / slowdown)
+        return gradient + weight * (slowdown - self.delay), slowdown * curvature
+
+
+def deviance(observed: Floats, predicted: Floats) -> Floats:
+    """Return half the Poisson deviance of each pair."""
+    return observed * np.log((observed + _TINY) / (predicted + _TINY)) - observed + predicted
+
+
+def _step_scale(excess: Floats) -> Floats:
+    """Scale the curvature so that Newton's step is log(excess); its own would be excess - 1."""
+    step = np.log(np.maximum(excess, 0.05)) + _TINY
+    return np.expm1(step) / step

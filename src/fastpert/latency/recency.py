@@ -1,0 +1,63 @@
+"""How much more recent requests count, which depends on whether anything drifts."""
+
+import numpy as np
+import pandas as pd
+
+from fastpert._arrays import Floats, ratio
+from fastpert._sparse import entry_rows, summing, values_at, with_data
+from fastpert.latency.objective import deviance
+from fastpert.latency.rows import Rows
+from fastpert.latency.summary import Summary
+
+_HALF_LIVES = (0.2, 0.07)  # Shares of the training requests.
+_BLOCKS = 16
+_CLEARLY_BETTER = 0.75
+
+
+def recency(summary: Summary, half_life: float | None) -> pd.Series:
+    """Return each interval's weight, which halves with every `half_life` of the later requests."""
+    return 0.5 ** (_later_share(summary) / (half_life or np.inf))
+
+
+def _later_share(summary: Summary) -> pd.Series:
+    requests = summary.groups.groupby("interval")["weight"].sum()
+    return 1 - (requests.cumsum() - requests / 2) / requests.sum()
+
+
+def best_half_life(summary: Summary, rows: Rows, slowdown: Floats) -> float | None:
+    """Return a half-life if forgetting would clearly have helped to predict the training data.
+
+    A release, or a new mix of graphs, changes latency for good, and old requests then mislead.
+    Stalls only come and go, and forgetting them makes the tail noisy. So each block of time is
+    predicted from those before the last, given the metrics.
+    """
+    if len(rows.times) < _BLOCKS:
+        return None
+    groups = summary.groups
+    api, apis = groups["api"].array.codes, len(groups["api"].cat.categories)
+    interval, size = groups["interval"].to_numpy(), groups["weight"].to_numpy()
+    by_api, count = summing(api, apis), summary.count
+    at = (api[entry_rows(count)], count.indices)
+    # The mean slowdown of a group's tasks, each weighted by what its kind adds to the API.
+    share = count.data * ratio(
+        values_at(by_api @ summary.path_delay, *at), values_at(by_api @ count, *at)
+    )
+    met = slowdown[rows.find(interval[entry_rows(count)], count.indices)]
+    expected = size * ratio(*(with_data(count, x).sum(axis=1) for x in (share * met, share)), 1.0)
+    spent = (
+        groups["latency"].to_numpy()
+        * ratio(by_api @ size, by_api @ groups["latency"].to_numpy())[api]
+    )
+    block = ((1 - _later_share(summary).loc[interval].to_numpy()) * _BLOCKS).astype(int)
+    spent, expected = (
+        np.bincount(block * apis + api, x, _BLOCKS * apis).reshape(_BLOCKS, apis)
+        for x in (spent, expected)
+    )
+    age = (np.arange(4, _BLOCKS)[:, None] - np.arange(_BLOCKS)) / _BLOCKS
+    losses = {}
+    for half_life in (None, *_HALF_LIVES):
+        memory = np.where(age > 1 / _BLOCKS, 0.5 ** (np.abs(age) / (half_life or np.inf)), 0)
+        level = ratio(memory @ spent, memory @ expected, np.nan)
+        loss = np.nansum(deviance(spent[4:], level * expected[4:]))
+        losses[half_life] = loss * (_CLEARLY_BETTER if half_life is None else 1)
+    return min(losses, key=losses.__getitem__)

@@ -1,0 +1,188 @@
+"""Answers for each request of some `Traces`, worked out once per API and metric interval."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fastpert._arrays import Floats, Ints, owners, split_by
+from fastpert._kernels import in_threads
+from fastpert.errors import InputError, listed, warn
+from fastpert.graph.traces import Traces
+from fastpert.latency.fitted import Fitted, View
+from fastpert.latency.summary import own_work
+
+_VALUES_AT_ONCE = 2**21  # Keeps a chunk's work in the processor's cache.
+_NOTABLE_SHARE = 0.05  # Of the requests, when metrics are missing.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some requests, and the readings of their intervals. `api` and `state` place each request."""
+
+    view: View
+    readings: Floats
+    requests: Ints
+    api: Ints
+    state: Ints
+
+    def distribution(self) -> Floats:
+        """Return states by APIs by sorted draws of latency."""
+        return self.view.distribution(self.readings, self.view.slowdowns(self.readings))
+
+
+def check_traces(traces: object) -> Traces:
+    """Refuse anything but `Traces`."""
+    if not isinstance(traces, Traces):
+        raise InputError(
+            f"Expected Traces, not {type(traces).__name__}. Make them from a span table with "
+            "fp.TracePERTGraph().build(spans, metrics)."
+        )
+    return traces
+
+
+def answer(
+    fitted: Fitted, traces: Traces, work: Callable[[Chunk], Floats], width: int, draws: bool
+) -> tuple[Floats, Ints]:
+    """Return `work`'s values for every request, and the requests of APIs that the model lacks."""
+    names = check_traces(traces).frame["api"].array
+    api = fitted.apis.get_indexer(names.categories)[names.codes]
+    interval = traces.metrics.intervals(traces.start, fitted.method.join)
+    result, lacking = np.empty((len(traces), width)), []
+    jobs = []
+    for view, requests in fitted.blocks(api, interval):
+        state, times = pd.factorize(interval[requests], sort=True)
+        at_once = max(8, _VALUES_AT_ONCE // (view.replay.size if draws else view.replay.mean.size))
+        for i, mine in enumerate(split_by(state // at_once, -(-len(times) // at_once))):
+            jobs.append(
+                (
+                    view,
+                    times[i * at_once : (i + 1) * at_once],
+                    requests[mine],
+                    state[mine] % at_once,
+                )
+            )
+
+    def run(job: tuple[View, Ints, Ints, Ints]) -> None:
+        view, times, requests, state = job
+        readings = fitted.read(traces.metrics, view.services, times)
+        chunk = Chunk(view, readings, requests, np.searchsorted(view.apis, api[requests]), state)
+        result[requests] = work(chunk)
+        if (missing := view.missing(readings)).any():
+            affected = (view.touches @ missing.astype(float) > 0)[chunk.api, state]
+            lacking.append((affected.sum(), view.services[missing.any(axis=1)]))
+
+    list(in_threads(run, jobs))
+    if (count := sum(n for n, _ in lacking)) > _NOTABLE_SHARE * len(traces):
+        services = fitted.sensors.services[np.unique(np.concatenate([s for _, s in lacking]))]
+        warn(
+            f"{count:,} of {len(traces):,} requests have no fresh metrics for {listed(services)}. "
+            "Those services are taken to be as in training."
+        )
+    return result, np.flatnonzero(api < 0)
+
+
+def _warn_unseen(traces: Traces, unseen: Ints, stand_in: str) -> None:
+    warn(
+        f"The model has not seen the API of {len(unseen):,} requests: "
+        f"{listed(traces.frame['api'].iloc[unseen].unique())}. They get {stand_in} of all training "
+        "requests; refresh or refit the model to learn them."
+    )
+
+
+def means(fitted: Fitted, traces: Traces) -> Floats:
+    """Return each request's expected latency, from its API and the metrics."""
+
+    def work(chunk: Chunk) -> Floats:
+        return chunk.view.replay.mean(chunk.view.slowdowns(chunk.readings))[
+            chunk.api, chunk.state, None
+        ]
+
+    result, unseen = answer(fitted, traces, work, 1, draws=False)
+    if len(unseen):
+        _warn_unseen(traces, unseen, "the mean")
+        result[unseen] = fitted.traffic.apis["latency"].sum() / fitted.traffic.apis["weight"].sum()
+    return result[:, 0]
+
+
+def quantiles(fitted: Fitted, traces: Traces, levels: Floats) -> Floats:
+    """Return requests by levels."""
+
+    def work(chunk: Chunk) -> Floats:
+        view = chunk.view
+        return view.read_levels(chunk.distribution(), view.levels(levels))[chunk.state, chunk.api]
+
+    result, unseen = answer(fitted, traces, work, len(levels), draws=True)
+    if len(unseen):
+        _warn_unseen(traces, unseen, "the quantiles")
+        latency, weight = _pooled(fitted)
+        result[unseen] = np.quantile(latency, levels, weights=weight, method="inverted_cdf")
+    return result
+
+
+def exceedances(fitted: Fitted, traces: Traces, limit: Floats) -> Floats:
+    """Return each request's chance of taking longer than its limit."""
+
+    def work(chunk: Chunk) -> Floats:
+        return chunk.view.exceedance(
+            chunk.distribution(), chunk.state, chunk.api, limit[chunk.requests]
+        )[:, None]
+
+    result, unseen = answer(fitted, traces, work, 1, draws=True)
+    if len(unseen):
+        _warn_unseen(traces, unseen, "the chance")
+        latency, weight = _pooled(fitted)
+        limits, which = np.unique(limit[unseen], return_inverse=True)
+        result[unseen, 0] = np.array([np.average(latency > ms, weights=weight) for ms in limits])[
+            which
+        ]
+    return result[:, 0]
+
+
+def _pooled(fitted: Fitted) -> tuple[Floats, Floats]:
+    tasks, drawn = fitted.traffic.tasks, fitted.traffic.drawn
+    latency = tasks.total(tasks.delay * tasks.weights("critical"))
+    return latency[drawn].ravel(), np.repeat(
+        fitted.traffic.apis["weight"].to_numpy(), drawn.shape[1]
+    )
+
+
+def own_graph_means(fitted: Fitted, traces: Traces) -> Floats:
+    """Return each request's expected latency given its own graph, whose delays are not used."""
+    tasks, method = check_traces(traces).tasks, fitted.method
+    kind = fitted.kinds.index.get_indexer(tasks.kinds.index)[tasks.kind]
+    plays = own_work(tasks) if method.paths == "critical" else np.ones(len(kind), bool)
+    delay = _stand_ins(fitted, traces, tasks.kind[(kind < 0) & plays])[tasks.kind]
+    state, times = pd.factorize(traces.metrics.intervals(traces.start, method.join), sort=True)
+    state, known = state[owners(tasks.offsets)], np.flatnonzero((kind >= 0) & plays)
+    at_once = max(1, _VALUES_AT_ONCE // len(fitted.kinds))
+    for i, mine in enumerate(split_by(state[known] // at_once, -(-len(times) // at_once))):
+        mine = known[mine]
+        place, kinds = pd.factorize(kind[mine])
+        services = fitted.services_seen_by(kinds)
+        readings = fitted.read(traces.metrics, services, times[i * at_once : (i + 1) * at_once])
+        slowdowns = fitted.slowdowns(kinds, services, readings)
+        delay[mine] = fitted.usual[kind[mine]] * slowdowns[place, state[mine] % at_once]
+    delay *= plays
+    weights = (
+        tasks.weights(method.paths)
+        if method.paths in ("all", "entry")
+        else tasks.longest_path(delay)
+    )  # type: ignore[arg-type]
+    return tasks.total(weights * delay)
+
+
+def _stand_ins(fitted: Fitted, traces: Traces, unseen: Ints) -> Floats:
+    """Return a delay for each of the traces' kinds: its service's typical one, or anyone's."""
+    kinds, seen = traces.tasks.kinds, np.unique(fitted.traffic.count.indices)
+    if len(unseen):
+        names = kinds.iloc[np.unique(unseen)]
+        warn(
+            f"The model has not seen {len(unseen):,} tasks, of "
+            f"{listed((names['service'] + ' ' + names['operation']).unique())}. They get the "
+            "typical delay of their service, or of all services."
+        )
+    usual = pd.Series(fitted.usual[seen], fitted.kinds["service"].iloc[seen])
+    typical = usual.groupby(level=0).median().reindex(kinds["service"])
+    return typical.fillna(usual.median()).to_numpy()

@@ -1,0 +1,152 @@
+"""The rows that LightGBM sees: one per kind of task and metric interval."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from fastpert._arrays import Floats, Ints, positions_in, ratio, scramble, spaced
+from fastpert._sparse import entry_rows, summing, values_at
+from fastpert.latency.method import Method
+from fastpert.latency.summary import Sample, Summary
+from fastpert.tables.metrics import Metrics
+
+LEAST_DELAY = 1e-3  # Milliseconds; the finest clock that tracers use.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Tasks collapsed by kind and interval, in order of interval.
+
+    Attributes:
+        times: The intervals.
+        interval, kind: Of each row.
+        count, delay: Its weighted number of tasks, and their mean delay.
+        cell: For each side that a row sees, its row of `readings`.
+        readings: Metrics of (service, interval) cells; the last row is NaN, for no service.
+        cell_service, cell_interval: Of each cell, sorted by service.
+        side_service: Kinds by sides: the position in `services`, or -1.
+        source: For each service, the one whose metrics it reads; see `metric_sources`.
+    """
+
+    times: Ints
+    interval: Ints
+    kind: Ints
+    count: Floats
+    delay: Floats
+    cell: Ints
+    readings: Floats
+    cell_service: Ints
+    cell_interval: Ints
+    side_service: Ints
+    services: pd.Index
+    source: Ints
+
+    def __len__(self) -> int:
+        return len(self.kind)
+
+    @property
+    def kinds(self) -> int:
+        """The number of kinds."""
+        return len(self.side_service)
+
+    @property
+    def features(self) -> Floats:
+        """Each row's readings: its own service's columns, then its callee's."""
+        return self.readings[self.cell].reshape(len(self), -1)
+
+    def mean_by_kind(self, values: Floats, otherwise: float = 0.0) -> Floats:
+        """Average one value per row over each kind's tasks."""
+        sums = [np.bincount(self.kind, v, self.kinds) for v in (self.count * values, self.count)]
+        return ratio(sums[0], sums[1], otherwise)
+
+    def find(self, interval: Ints, kind: Ints) -> Ints:
+        """Return the rows of (interval stamp, kind) pairs, or -1."""
+        place = positions_in(self.times, interval)
+        keys = self.interval * self.kinds + self.kind
+        return np.where(place >= 0, positions_in(keys, place * self.kinds + kind), -1)
+
+    def spread(self, matrix: sparse.csr_array, interval: Ints) -> sparse.csr_array:
+        """Turn a groups-by-kinds matrix into groups by rows, given each group's interval."""
+        matrix = matrix.sorted_indices()
+        row = self.find(interval[entry_rows(matrix)], matrix.indices)
+        return sparse.csr_array(
+            (matrix.data * (row >= 0), row.clip(0), matrix.indptr), (len(interval), len(self))
+        )
+
+
+def thinned(summary: Summary, most_entries: int) -> Summary:
+    """Where rows don't collapse, keep a sample of the intervals."""
+    interval = summary.groups["interval"].to_numpy()
+    if summary.count.nnz <= most_entries:
+        return summary
+    lot = scramble(interval)
+    order = np.argsort(lot, kind="stable")
+    last = np.searchsorted(np.diff(summary.count.indptr)[order].cumsum(), most_entries)
+    return summary.take(np.flatnonzero(lot <= lot[order[last]]))
+
+
+def metric_sources(summary: Summary, metrics: Metrics, method: Method) -> pd.Series:
+    """Return, for each service in order of name, the position of the one whose metrics it reads.
+
+    Databases and caches seldom have metrics, yet their load follows their callers'. A service
+    without any borrows those of the service that calls it most.
+    """
+    kinds = summary.kinds
+    services = pd.Index(kinds["service"].unique(), dtype=object).sort_values()
+    source, measured = np.arange(len(services)), services.isin(metrics.services)
+    if method.callee_metrics and not measured.all():
+        calls = kinds.assign(n=np.bincount(summary.sample.tasks.kind, minlength=len(kinds)))
+        calls = calls[
+            calls["callee"].isin(services[~measured]) & calls["service"].isin(services[measured])
+        ]
+        calls = calls.groupby(["callee", "service"], as_index=False)["n"].sum()
+        calls = calls.sort_values("n", kind="stable").drop_duplicates("callee", keep="last")
+        source[services.get_indexer(calls["callee"])] = services.get_indexer(calls["service"])
+    return pd.Series(source, services)
+
+
+def make_rows(summary: Summary, metrics: Metrics, method: Method, sources: pd.Series) -> Rows:
+    """Collapse a summary's groups by interval, and join the metrics."""
+    interval, times = pd.factorize(summary.groups["interval"].to_numpy(), sort=True)
+    by_interval = summing(interval, len(times))
+    count = (by_interval @ summary.count).sorted_indices()
+    interval, kind = entry_rows(count), count.indices.astype(np.int64)
+    services, source = sources.index, sources.to_numpy()
+    side_service = services_of(summary.kinds, services, source, method)
+    keys = np.where(side_service < 0, len(services), side_service)[kind] * len(times)
+    keys = np.minimum(keys + interval[:, None], len(services) * len(times))
+    cell, cells = pd.factorize(np.append(keys, len(services) * len(times)), sort=True)
+    cell_service, cell_interval = np.divmod(cells, len(times))
+    measured = np.append(metrics.services.get_indexer(services[source]), -1)[cell_service]
+    return Rows(
+        times=times,
+        interval=interval,
+        kind=kind,
+        count=count.data,
+        delay=values_at(by_interval @ summary.delay, interval, kind) / count.data,
+        cell=cell[:-1].reshape(keys.shape),
+        readings=metrics.at(
+            measured, times[cell_interval], method.features, method.join, method.summaries
+        ),
+        cell_service=cell_service,
+        cell_interval=cell_interval,
+        side_service=side_service,
+        services=services,
+        source=source,
+    )
+
+
+def services_of(kinds: pd.DataFrame, services: pd.Index, source: Ints, method: Method) -> Ints:
+    """Return, for each kind and side, the position of that service, or -1."""
+    sides = np.stack([services.get_indexer(kinds[side]) for side in method.sides], axis=1)
+    sides[:, 1:][source[sides[:, 1:]] != sides[:, 1:]] = -1  # A callee that borrows adds nothing.
+    return sides
+
+
+def spaced_sample(sample: Sample, times: Ints, most_tasks: int = 2**21) -> Sample:
+    """Return the sampled traces of some intervals, thinned evenly if they have too many tasks."""
+    rows = np.flatnonzero(positions_in(times, sample.frame["interval"].to_numpy()) >= 0)
+    most = int(most_tasks / sample.tasks.sizes.mean()) + 1 if len(rows) else 0
+    return sample.take(rows[spaced(len(rows), most)])

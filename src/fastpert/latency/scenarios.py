@@ -1,0 +1,190 @@
+"""Tables of answers about conditions that a user proposes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fastpert._arrays import Bools, Floats
+from fastpert._sparse import entry_rows, summing
+from fastpert.errors import InputError, check_choice, check_range, listed
+from fastpert.latency.calibration import upper_level
+from fastpert.latency.fitted import Fitted, View
+from fastpert.latency.states import Slowdown, State, read_slowdown, read_state
+
+_VALUES_AT_ONCE = 2**22
+_FEW_TRACES = 20
+_GROUPINGS = {"service": ["service"], "operation": ["service", "operation"]}
+
+
+def check_quantiles(quantiles: float | Sequence[float]) -> Floats:
+    """Return quantiles as an array, refusing any that is not strictly between 0 and 1."""
+    levels = np.atleast_1d(np.asarray(quantiles, np.float64))
+    if levels.ndim != 1 or not ((levels > 0) & (levels < 1)).all():
+        raise InputError(f"quantiles={quantiles!r} must lie strictly between 0 and 1; p95 is 0.95.")
+    return levels
+
+
+def quantile_name(quantile: float) -> str:
+    """Return `p95` for 0.95."""
+    return f"p{100 * quantile:.10g}"
+
+
+def limits_for(apis: pd.Index, limit_ms: Any, known: pd.Index) -> Floats:
+    """Return one limit for each of `apis`, from a number or a mapping by API; NaN where none."""
+    if not isinstance(limit_ms, Mapping | pd.Series):
+        check_range("limit_ms", limit_ms, 0)
+        return np.full(len(apis), float(limit_ms))
+    limits = pd.Series(limit_ms, dtype=float)
+    if len(unknown := limits.index.difference(known.union(apis))):
+        raise InputError(
+            f"limit_ms= names {listed(unknown)}, but the APIs are {listed(known, 20)}."
+        )
+    return limits.reindex(apis).to_numpy()
+
+
+def what_if(
+    fitted: Fitted,
+    state: State | Sequence[State],
+    quantiles: Floats,
+    slowdown: Slowdown,
+    limit_ms: Any,
+) -> pd.DataFrame:
+    """Return a row per API, or per state and API."""
+    labels, states = _labelled(state)
+    view = fitted.view()
+    readings = np.stack([read_state(fitted, one)[view.services] for one in states], axis=2)
+    factors = read_slowdown(view, slowdown)
+    limit = None if limit_ms is None else limits_for(fitted.apis, limit_ms, fitted.apis)
+    given = np.array([one is not None for one in states])
+    at_once = max(1, _VALUES_AT_ONCE // view.replay.size) if len(states) > 1 else 1
+    parts = [
+        _columns(
+            view, readings[:, :, i : i + at_once], given[i : i + at_once], quantiles, factors, limit
+        )
+        for i in range(0, len(states), at_once)
+    ]
+    index = fitted.apis.rename("api")
+    if labels is not None:
+        index = pd.MultiIndex.from_product([labels, index], names=["state", "api"])
+    return pd.DataFrame(
+        {name: np.concatenate([part[name].ravel() for part in parts]) for name in parts[0]}, index
+    )
+
+
+def _labelled(state: Any) -> tuple[list[Any] | None, list[State]]:
+    """Tell one state from a list of them, or from a dict of named tables."""
+    if isinstance(state, Mapping) and any(isinstance(one, pd.DataFrame) for one in state.values()):
+        return list(state), list(state.values())
+    if not isinstance(state, list | tuple):
+        return None, [state]
+    if not state:
+        raise InputError("The list of states is empty. Pass None for the conditions of training.")
+    return list(range(len(state))), list(state)
+
+
+def _columns(
+    view: View,
+    readings: Floats,
+    given: Bools,
+    quantiles: Floats,
+    factors: Floats | None,
+    limit: Floats | None,
+) -> dict[str, Any]:
+    """Return each column as states by APIs."""
+    slowdowns = view.slowdowns(readings, factors)
+    columns: dict[str, Any] = {"mean_ms": view.replay.mean(slowdowns).T}
+    share, thin = view.fitted.sensors.evidence(view.services, readings)
+    least = np.ones((len(view.apis), readings.shape[2]))
+    np.minimum.at(
+        least, entry_rows(view.touches), share.min(axis=1, initial=1)[view.touches.indices]
+    )
+    size = np.maximum(view.size * least.T, 1)
+    if len(quantiles) or limit is not None:
+        distribution = view.distribution(readings, slowdowns, factors)
+        levels = view.levels(quantiles)
+        for suffix, at in (("ms", levels), ("upper_ms", upper_level(levels, size[:, :, None]))):
+            values = view.read_levels(distribution, at)
+            columns |= {
+                f"{quantile_name(q)}_{suffix}": values[:, :, i] for i, q in enumerate(quantiles)
+            }
+    if limit is not None:
+        state, api = np.indices(size.shape).reshape(2, -1)
+        columns["exceedance"] = (
+            view.exceedance(distribution, state, api, limit[api]) + 0 * limit[api]
+        )
+    reasons = _reasons(view, thin, view.missing(readings) & given)
+    return columns | {"effective_n": size, "extrapolated": reasons != "", "reason": reasons}
+
+
+def _reasons(view: View, thin: Bools, missing: Bools) -> Any:
+    """Say, for each state and API, where the answer has little behind it."""
+    reasons = np.full((missing.shape[1], len(view.apis)), "", object)
+    few = view.traces < _FEW_TRACES
+    reasons[:, few] = [f"only {count:.0f} training traces" for count in view.traces[few]]
+    names, metrics = (
+        view.fitted.sensors.services[view.services].to_numpy(),
+        view.fitted.method.columns,
+    )
+    touches = view.touches
+    for state, api in zip(
+        *np.nonzero((touches @ (thin.any(axis=1) | missing).astype(float)).T), strict=True
+    ):
+        mine = touches.indices[touches.indptr[api] : touches.indptr[api + 1]]
+        doubtful = dict.fromkeys(
+            f"{names[mine[s]]} {metrics[c]}"
+            for s, c in zip(*np.nonzero(thin[mine, :, state]), strict=True)
+        )
+        absent = names[mine[missing[mine, state]]]
+        parts = [f"little evidence at this {listed(doubtful, 3)}"] * bool(doubtful)
+        parts += [f"no fresh metrics for {listed(absent, 3)}"] * bool(len(absent))
+        reasons[state, api] = "; ".join(filter(None, [*parts, reasons[state, api]]))
+    return reasons
+
+
+def _grouping(view: View, by: str) -> tuple[Any, pd.Index]:
+    """Return each of a view's kinds' service, or service and operation, and their names."""
+    check_choice("by", by, _GROUPINGS)
+    grouped = view.fitted.kinds.iloc[view.kinds].groupby(_GROUPINGS[by])
+    return grouped.ngroup().to_numpy(), grouped.size().index
+
+
+def explain(fitted: Fitted, state: State, slowdown: Slowdown, by: str) -> pd.DataFrame:
+    """Return APIs by services or operations: milliseconds that add up to the mean."""
+    view = fitted.view()
+    group, names = _grouping(view, by)
+    slowdowns = view.slowdowns(
+        read_state(fitted, state)[view.services, :, None], read_slowdown(view, slowdown)
+    )
+    parts = view.replay.mean.parts(slowdowns[:, 0]) @ summing(group, len(names)).T
+    return pd.DataFrame(parts.toarray(), fitted.apis.rename("api"), names)
+
+
+def relief(fitted: Fitted, state: State, factor: float, by: str) -> pd.DataFrame:
+    """Return a row per API and service or operation: its milliseconds, and what easing it gains."""
+    check_range("factor", factor, 0)
+    everything, sensors, tables = read_state(fitted, state), fitted.sensors, {}
+    for api, name in enumerate(fitted.apis):
+        view = fitted.view(np.array([api]))
+        group, names = _grouping(view, by)
+        readings, mean = everything[view.services, :, None], view.replay.mean
+        now = view.slowdowns(readings)
+        eased = now * np.where(group[:, None] == np.arange(len(names)), factor, 1)
+        table = {
+            "ms": summing(group, len(names)) @ mean.parts(now[:, 0]).sum(axis=0),
+            "gain_ms": (mean(now) - mean(eased))[0],
+        }
+        if by == "service":
+            quiet = np.repeat(readings, len(names), axis=2)
+            mine = (sensors.services[view.services].to_numpy()[:, None] == names.to_numpy())[
+                :, None, :
+            ]
+            quiet = np.where(
+                mine & sensors.load[:, None],
+                np.fmin(quiet, sensors.knots[view.services, :, :1]),
+                quiet,
+            )
+            table["quiet_gain_ms"] = (mean(now) - mean(view.slowdowns(quiet)))[0]
+        tables[name] = pd.DataFrame(table, names).sort_values("gain_ms", ascending=False)
+    return pd.concat(tables, names=["api"])

@@ -1,0 +1,144 @@
+"""What training saw of each service's metrics: ranges, knots and evidence."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fastpert._arrays import Bools, Floats, Ints, offsets_of, ratio
+from fastpert.latency.method import Method
+from fastpert.latency.rows import Rows
+
+KNOTS, _RANK_KNOTS = 16, 6
+LEAST_EVIDENCE = 3  # Distinct traced intervals near a reading.
+_BINS = 64
+_NEAR = 0.1  # Of the range seen, to each side; for utilisation, at least 5 points.
+_KNEE = 0.9
+_SPREADS = 3  # Slopes act on readings clipped at this many standard deviations.
+
+
+def queueing(utilization: Floats) -> Floats:
+    """Return 1 / (1 - u), continued as a straight line since measured u reaches and passes 1."""
+    return (
+        1 / (1 - np.minimum(utilization, _KNEE))
+        + np.maximum(utilization - _KNEE, 0) / (1 - _KNEE) ** 2
+    )
+
+
+@dataclass(frozen=True)
+class Sensors:
+    """Arrays run over services and columns of readings; NaN where a service had none.
+
+    Attributes:
+        source: The service whose metrics each one reads: itself, or a caller if it has none.
+        knots: Readings that were seen, spread over both the range and the data. The first and
+            last are the extremes.
+        intervals: The cumulative number of traced intervals over equal bins of the range.
+        capacity: The reading at which each service's utilisation is 1.
+        main: The column of utilisation, or -1.
+    """
+
+    services: pd.Index
+    source: Ints
+    knots: Floats
+    mean: Floats
+    median: Floats
+    spread: Floats
+    intervals: Floats
+    capacity: Floats
+    load: Bools
+    main: int
+
+    @classmethod
+    def of(cls, rows: Rows, method: Method, step: int) -> "Sensors":
+        """Describe the readings of the intervals in which each service was traced."""
+        shape = (len(rows.services), len(method.columns))
+        knots, intervals = (
+            np.full((*shape, KNOTS), np.nan),
+            np.zeros((*shape, _BINS + 1), np.float32),
+        )
+        mean, median, spread = np.full((3, *shape), np.nan)
+        # Services stamped out of phase cut a step into several intervals, which count as one.
+        period = rows.times[rows.cell_interval] // step
+        distinct = np.append(True, (np.diff(period) != 0) | (np.diff(rows.cell_service) != 0))
+        main = method.columns.index(method.utilization) if method.utilization else -1
+        highest = np.zeros(shape[0] + 1)
+        if main >= 0:
+            np.fmax.at(highest, rows.cell_service, rows.readings[:, main])
+        capacity = _capacity(highest[:-1], method.utilization)
+        for column in range(shape[1]):
+            seen = np.flatnonzero(~np.isnan(rows.readings[:, column]))
+            seen = seen[np.lexsort((rows.readings[seen, column], rows.cell_service[seen]))]
+            bounds = offsets_of(np.bincount(rows.cell_service[seen], minlength=shape[0]))
+            for service in np.flatnonzero(np.diff(bounds)):
+                cells = seen[bounds[service] : bounds[service + 1]]
+                values = rows.readings[cells, column]
+                bent = np.log(queueing(values / capacity[service])) if column == main else values
+                knots[service, column] = values[_knots(values, bent)]
+                mean[service, column], spread[service, column] = values.mean(), values.std()
+                median[service, column] = values[len(values) // 2]
+                edges = np.linspace(values[0], values[-1], _BINS + 1)[1:]
+                intervals[service, column, 1:] = np.searchsorted(
+                    values[distinct[cells]], edges, "right"
+                )
+        load = np.isin(method.columns, method.load)
+        return cls(
+            rows.services, rows.source, knots, mean, median, spread, intervals, capacity, load, main
+        )
+
+    @property
+    def borrowed(self) -> Bools:
+        """Marks services that read a caller's metrics."""
+        return self.source != np.arange(len(self.source))
+
+    def scaled(self, service: Ints, column: int, readings: Floats) -> Floats:
+        """Return readings on the scale where log slowdown is taken to be a straight line."""
+        if column == self.main:
+            return np.log(queueing(readings / self.capacity[service]))
+        centred = readings - self.mean[service, column]
+        return ratio(centred, self.spread[service, column]).clip(-_SPREADS, _SPREADS) + 0 * readings
+
+    def evidence(self, service: Ints, readings: Floats) -> tuple[Floats, Bools]:
+        """Return the share of traced intervals near readings, and whether they are too few.
+
+        `readings` runs over services, columns and states, and so do both results.
+        """
+        low, high = (self.knots[service, :, end, None] for end in (0, -1))
+        near = _NEAR * np.maximum(high - low, np.abs(high))
+        if self.main >= 0:
+            near[:, self.main] = np.maximum(
+                _NEAR * (high - low)[:, self.main], 0.05 * self.capacity[service, None]
+            )
+        counts = self.intervals[service]
+        place = [
+            np.nan_to_num(ratio(x - low, high - low) + (x > high))
+            for x in (readings - near, readings + near)
+        ]
+        ends = (np.floor(place[0] * _BINS), np.ceil(place[1] * _BINS) + (readings + near >= high))
+        below, upto = (
+            np.take_along_axis(counts, end.clip(0, _BINS).astype(int), 2) for end in ends
+        )
+        beyond = (readings > high + near / 4) | (readings < low - near)
+        total, found = counts[:, :, -1:], np.where(beyond, 0, upto - below)
+        judged = self.load[:, None] & ~np.isnan(readings) & (total > 0)
+        return np.where(judged, ratio(found, total), 1), judged & (
+            found < np.minimum(LEAST_EVIDENCE, total)
+        )
+
+
+def _knots(values: Floats, bent: Floats) -> Ints:
+    """Choose among sorted readings: evenly by rank, evenly in `bent`, and around the widest hole."""
+    by_rank = np.linspace(0, len(values) - 1, _RANK_KNOTS).round().astype(int)
+    levels = np.linspace(bent[0], bent[-1], KNOTS - _RANK_KNOTS)[1:-1]
+    above = np.searchsorted(bent, levels).clip(max=len(values) - 1)
+    nearest = above - (levels - bent[above - 1] < bent[above] - levels) * (above > 0)
+    widest = int(np.diff(values, append=values[-1]).argmax())
+    return np.sort([*by_rank, *nearest, widest, min(widest + 1, len(values) - 1)])
+
+
+def _capacity(highest: Floats, name: str | None) -> Floats:
+    """Tell shares from percentages; for any other unit, take saturation to be not far off."""
+    top = highest.max(initial=0)
+    if name != "rate" and top <= 150:
+        return np.full(len(highest), 1.0 if top <= 3 else 100.0)
+    return np.where(highest > 0, highest / 0.7, 1.0)

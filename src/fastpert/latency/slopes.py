@@ -1,0 +1,152 @@
+"""The start score: which metrics carry any signal, and a straight line for each that does."""
+
+import numpy as np
+import pandas as pd
+
+from fastpert._arrays import Bools, Floats, Ints, ratio, spaced
+from fastpert._sparse import summing
+from fastpert.latency.rows import LEAST_DELAY, Rows
+from fastpert.latency.sensors import Sensors
+
+# Priors on log slowdown. Per unit of log 1/(1-u), a simple queue has slope 1; per standard
+# deviation of another metric, nothing is expected.
+_QUEUE_SLOPE, _QUEUE_DOUBT, _OTHER_DOUBT = 1.0, 1.0, 0.2
+_KIND_DOUBT = 0.7  # How far, on those scales, a kind may differ from its service.
+_SHUFFLES, _RUN, _LEVELS = 199, 4, 8
+_LEAST_INTERVALS = 10
+_TESTED_SERVICES, _TESTED_INTERVALS = 64, 512
+
+
+def scaled_features(rows: Rows, sensors: Sensors) -> Floats:
+    """Return rows' features on the slopes' scales, within the range that `sensors` saw."""
+    service = rows.cell_service.clip(max=len(sensors.services) - 1)
+    readings = rows.readings.clip(sensors.knots[service, :, 0], sensors.knots[service, :, -1])
+    for column in range(readings.shape[1]):
+        readings[:, column] = sensors.scaled(service, column, readings[:, column])
+    return readings[rows.cell].reshape(len(rows), -1)
+
+
+def has_signal(rows: Rows, sensors: Sensors, usual: Floats, seed: int) -> Bools:
+    """Mark the columns that go with delays more closely than they do when shuffled in time."""
+    columns = rows.readings.shape[1]
+    if len(rows.times) < _LEAST_INTERVALS:  # Too few for a shuffle to show anything.
+        return np.ones(columns, bool)
+    cells = len(rows.readings)
+    spent, expected = (
+        sum(np.bincount(cell, rows.count * delay, cells) for cell in rows.cell.T)
+        for delay in (rows.delay, usual[rows.kind])
+    )
+    measured = ~np.isnan(rows.readings).all(axis=1)
+    busiest = np.argsort(-np.bincount(rows.cell_service, spent * measured), kind="stable")[
+        :_TESTED_SERVICES
+    ]
+    service = pd.Index(busiest).get_indexer(rows.cell_service)
+    interval = pd.Index(spaced(len(rows.times), _TESTED_INTERVALS)).get_indexer(rows.cell_interval)
+    at = np.flatnonzero((service >= 0) & (interval >= 0) & measured & (expected > 0))
+    shape = (len(busiest), min(len(rows.times), _TESTED_INTERVALS))
+
+    def standardised(values: Floats) -> Floats:
+        table = np.full(shape, np.nan)
+        table[service[at], interval[at]] = values
+        frame = pd.DataFrame(table.T)
+        table = np.nan_to_num((frame - frame.mean()).to_numpy())
+        return ratio(table, np.sqrt((table**2).sum(axis=0))).astype(np.float32)
+
+    slowdown = np.log(np.maximum(spent[at] / expected[at], 0.1))
+    sureness = np.sqrt(np.minimum(expected[at] / _mean_of(service[at], expected[at]), 1))
+    # A stall lasts a few intervals, so they are shuffled in runs.
+    rng, runs = (
+        np.random.default_rng(seed),
+        np.arange(shape[1]) // min(_RUN, shape[1] // _LEAST_INTERVALS),
+    )
+    orders = [
+        np.argsort(rng.permutation(runs[-1] + 1)[runs], kind="stable") for _ in range(_SHUFFLES)
+    ]
+    orders.insert(0, np.arange(shape[1]))
+    found = np.zeros(columns, bool)
+    for column in sorted(range(columns), key=lambda column: column != sensors.main):
+        response, readings = (
+            standardised(slowdown * sureness),
+            standardised(rows.readings[at, column]),
+        )
+        agreement = np.array([np.einsum("ts,ts->s", readings[order], response) for order in orders])
+        # The fourth power lets one clear service outweigh the noise of many.
+        strength = ((agreement.clip(0) if sensors.load[column] else agreement) ** 4).sum(axis=1)
+        found[column] = (strength >= strength[0]).mean() <= (
+            0.05 if column == sensors.main else 0.02
+        )
+        if column == sensors.main and found[column]:
+            # The others must explain what utilisation leaves, or they would only share its credit.
+            low, high = (sensors.knots[rows.cell_service[at], column, end] for end in (0, -1))
+            level = np.nan_to_num(
+                ratio(rows.readings[at, column] - low, high - low) * _LEVELS, nan=_LEVELS
+            )
+            slowdown = slowdown - _mean_of(
+                service[at] * (_LEVELS + 1) + level.astype(int), slowdown
+            )
+    return found
+
+
+def _mean_of(group: Ints, values: Floats) -> Floats:
+    return ratio(np.bincount(group, values), np.bincount(group))[group]
+
+
+def fit_slopes(
+    rows: Rows, scaled: Floats, sensors: Sensors, usual: Floats
+) -> tuple[Floats, Floats]:
+    """Return slopes of log delay (kinds by features), and the variance left for each kind.
+
+    A kind is shrunk towards its service. `scaled` is centred within each kind, and 0 where missing.
+    """
+    sides = rows.cell.shape[1]
+    main = np.tile(np.arange(len(sensors.load)) == sensors.main, sides)
+    prior, doubt = np.where(main, _QUEUE_SLOPE, 0), np.where(main, _QUEUE_DOUBT, _OTHER_DOUBT)
+    # Up to half of a coarse clock's delays are 0, which has no logarithm.
+    target = np.log(np.maximum(rows.delay, np.maximum(usual[rows.kind] / 1000, LEAST_DELAY)))
+    target -= rows.mean_by_kind(target)[rows.kind]
+    share = rows.count / np.bincount(rows.kind, rows.count, rows.kinds)[rows.kind]
+    average = summing(rows.kind, rows.kinds, share)
+    gram = np.stack([average @ (scaled * column[:, None]) for column in scaled.T], axis=1)
+    moment, variance = average @ (scaled * target[:, None]), average @ target**2
+    intervals = ratio(np.ones(1), average @ share, 1.0)
+    # Kinds of one service share their intervals, so pooling averages them rather than adds them.
+    unit = pd.factorize(rows.side_service @ (len(rows.services) + 1) ** np.arange(sides))[0]
+    spent = usual * np.bincount(rows.kind, rows.count, rows.kinds)
+    pool = summing(unit, unit.max() + 1, ratio(spent, np.bincount(unit, spent)[unit]))
+    pooled = [
+        (pool @ x.reshape(rows.kinds, -1)).reshape(-1, *x.shape[1:])
+        for x in (gram, moment, variance, intervals)
+    ]
+    load = np.tile(sensors.load, sides)
+    # A caller's utilisation says how busy its database is, but nothing of how near its limit.
+    borrowed = np.zeros((unit.max() + 1, 1), bool)
+    borrowed[unit, 0] = sensors.borrowed[rows.side_service[:, 0]]
+    doubt = doubt * np.where(borrowed & main, 10, 1)
+    shared, noise = _ridge(*pooled, prior * ~borrowed, doubt, load)
+    return _ridge(gram, moment, variance, intervals, shared[unit], doubt[unit] * _KIND_DOUBT, load)[
+        0
+    ], noise[unit]
+
+
+def _ridge(
+    gram: Floats,
+    moment: Floats,
+    variance: Floats,
+    intervals: Floats,
+    prior: Floats,
+    doubt: Floats,
+    load: Bools,
+) -> tuple[Floats, Floats]:
+    """Solve one small regression per row of `moment`, estimating the noise along with it."""
+    noise, intervals = variance, np.maximum(intervals, 1)
+    for _ in range(3):
+        penalty = ((noise.clip(0) + 0.1 / intervals) / intervals)[:, None] / doubt**2
+        system = gram + penalty[:, :, None] * np.eye(len(load))
+        slopes = np.linalg.solve(system, (moment + penalty * prior)[..., None])[..., 0]
+        slopes = np.where(load, slopes.clip(0), slopes)
+        noise = (
+            variance
+            - 2 * (slopes * moment).sum(axis=1)
+            + np.einsum("ki,kij,kj->k", slopes, gram, slopes)
+        )
+    return slopes, noise

@@ -1,0 +1,191 @@
+"""What each API's requests consist of, with the slowdown that they met divided out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from fastpert._arrays import Floats, Ints, split_by
+from fastpert._sparse import entry_rows, renumbered, summing, values_at, with_data
+from fastpert.graph.tasks import Tasks, join_tasks
+from fastpert.latency.rows import Rows
+from fastpert.latency.summary import Sample, Summary, own_work
+
+_REPLAYED, _LEAST_REPLAYED, _MOST_REPLAYED = 12_288, 128, 2048  # In all, and per API.
+_LEAST_SLOWDOWN = 0.05  # The paper's trees can predict a negative delay.
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Sums over each API's requests, and a sample of them to replay. Recent ones count for more.
+
+    Attributes:
+        apis: Indexed by name: the sums of `weight`, `square` weight, `traces`, `intervals` and
+            `latency`.
+        count, work, path_count, path_work: APIs by kinds: tasks and their milliseconds at
+            slowdown 1, plain and with path weights.
+        tasks: The sampled traces, with their recorded delays.
+        met: The slowdown that each of those tasks met.
+        drawn: APIs by draws: equally likely traces, from the fastest to the slowest.
+        shapes: Sorted hashes of the graphs seen.
+    """
+
+    apis: pd.DataFrame
+    count: sparse.csr_array
+    work: sparse.csr_array
+    path_count: sparse.csr_array
+    path_work: sparse.csr_array
+    tasks: Tasks
+    met: Floats
+    drawn: Ints
+    shapes: Ints
+
+    @property
+    def matrices(self) -> tuple[sparse.csr_array, ...]:
+        """The four matrices, in the order of the fields."""
+        return (self.count, self.work, self.path_count, self.path_work)
+
+
+def describe(
+    summary: Summary,
+    weight: pd.Series,
+    learned: Summary,
+    rows: Rows,
+    slowdown: Floats,
+    most_draws: int = _MOST_REPLAYED,
+) -> Traffic:
+    """Describe a summary's traffic. `rows` and their `slowdown` belong to its part `learned`."""
+    groups, names = summary.groups, summary.groups["api"].cat.categories
+    recent = weight.loc[groups["interval"]].to_numpy()
+    by_api = summing(groups["api"].array.codes, len(names), recent)
+    slowdown = np.maximum(slowdown, _LEAST_SLOWDOWN) if (slowdown <= 0).any() else slowdown
+    count, delay, path_count, path_delay = (by_api @ matrix for matrix in summary.matrices)
+    mean_slowdown = _mean_slowdown(learned, weight, rows, slowdown)
+
+    def relieved(matrix: sparse.csr_array) -> sparse.csr_array:
+        met = values_at(mean_slowdown, entry_rows(matrix), matrix.indices)
+        return with_data(matrix, matrix.data / np.where(met > 0, met, 1))
+
+    apis = pd.DataFrame(
+        {
+            "weight": by_api @ groups["weight"].to_numpy(),
+            "square": by_api @ (groups["square"].to_numpy() * recent),
+            "traces": np.bincount(groups["api"].array.codes, groups["traces"], len(names)),
+            "intervals": groups.groupby("api", observed=False)["interval"]
+            .nunique()
+            .to_numpy(float),
+            "latency": by_api @ groups["latency"].to_numpy(),
+        },
+        pd.Index(names, dtype=object, name="api"),
+    )
+    sample = _candidates(summary.sample, rows, len(names), most_draws)
+    frame, tasks = sample.frame, sample.tasks
+    row = rows.find(np.repeat(frame["interval"].to_numpy(), tasks.sizes), tasks.kind)
+    met = np.append(slowdown, 1)[row]
+    chance = (
+        frame["weight"].to_numpy() * weight.reindex(frame["interval"], method="nearest").to_numpy()
+    )
+    drawn = _draw(tasks, met, frame["api"].array.codes, chance, len(names), most_draws)
+    return Traffic(
+        apis,
+        count,
+        relieved(delay),
+        path_count,
+        relieved(path_delay),
+        *drawn,
+        np.unique(tasks.shapes()),
+    )
+
+
+def blend(old: Traffic, new: Traffic, decay: float) -> Traffic:
+    """Add new traffic, whose table of kinds continues the old one's, to old traffic that fades."""
+    names = old.apis.index.union(new.apis.index)
+    # An API that has had no requests since keeps its sums whole, to fade when it gets some.
+    fade = np.where(old.apis.index.isin(new.apis.index), decay, 1.0)
+    places = [names.get_indexer(part.apis.index) for part in (old, new)]
+    into = [summing(places[0], len(names), fade), summing(places[1], len(names))]
+    kinds = new.tasks.kinds
+    matrices = (
+        into[0] @ renumbered(before, np.arange(before.shape[1]), len(kinds)) + into[1] @ after
+        for before, after in zip(old.matrices, new.matrices, strict=True)
+    )
+    faded = old.apis.assign(square=old.apis["square"] * fade)
+    apis = pd.DataFrame(
+        into[0] @ faded.to_numpy() + into[1] @ new.apis.to_numpy(), names, new.apis.columns
+    )
+    api, chance = [], []
+    for part, place, kept in zip((old, new), places, (fade, 1), strict=True):
+        owner = np.empty(len(part.tasks), np.int64)
+        owner[part.drawn] = np.arange(len(place))[:, None]
+        api.append(place[owner])
+        chance.append(
+            np.bincount(part.drawn.ravel())
+            / part.drawn.shape[1]
+            * (part.apis["weight"].to_numpy() * kept)[owner]
+        )
+    tasks = join_tasks([old.tasks, new.tasks]).with_kinds(kinds)
+    drawn = _draw(
+        tasks,
+        np.append(old.met, new.met),
+        np.concatenate(api),
+        np.concatenate(chance),
+        len(names),
+        _MOST_REPLAYED,
+    )
+    return Traffic(apis, *matrices, *drawn, np.union1d(old.shapes, new.shapes))  # type: ignore[call-arg]
+
+
+def _mean_slowdown(
+    learned: Summary, weight: pd.Series, rows: Rows, slowdown: Floats
+) -> sparse.csr_array:
+    """Return APIs by kinds. Dividing total delay by this leaves the fitted mean without bias."""
+    groups, count = learned.groups, learned.count
+    interval = groups["interval"].to_numpy()
+    by_api = summing(
+        groups["api"].array.codes,
+        len(groups["api"].cat.categories),
+        weight.loc[interval].to_numpy(),
+    )
+    met = slowdown[rows.find(interval[entry_rows(count)], count.indices)]
+    total = by_api @ with_data(count, count.data * met)
+    return with_data(
+        total, total.data / values_at(by_api @ count, entry_rows(total), total.indices)
+    )
+
+
+def _draws(apis: int, most: int) -> int:
+    return min(max(_REPLAYED // apis, _LEAST_REPLAYED), most)
+
+
+def _candidates(sample: Sample, rows: Rows, apis: int, most_draws: int) -> Sample:
+    """Keep a few traces per draw, first those from intervals whose slowdowns are known."""
+    frame = sample.frame
+    unknown = ~np.isin(frame["interval"].to_numpy(), rows.times)
+    order = np.lexsort((frame["lot"].to_numpy(), unknown))
+    kept = []
+    for mine in split_by(frame["api"].array.codes[order], apis):
+        known = np.count_nonzero(~unknown[order[mine]])
+        kept.append(order[mine[: min(max(known, _LEAST_REPLAYED), 8 * _draws(apis, most_draws))]])
+    return sample.take(np.sort(np.concatenate(kept)))
+
+
+def _draw(
+    tasks: Tasks, met: Floats, api: Ints, chance: Floats, apis: int, most: int
+) -> tuple[Tasks, Floats, Ints]:
+    """Draw at even steps along each API's sorted latencies, which matches their quantiles."""
+    delay = tasks.delay / met * own_work(tasks)
+    latency = tasks.total(tasks.longest_path(delay) * delay)
+    steps = (np.arange(draws := _draws(apis, most)) + 0.5) / draws
+    drawn = np.zeros((apis, draws), np.int64)
+    for i, mine in enumerate(split_by(api, apis)):
+        if len(mine):
+            mine = mine[np.argsort(latency[mine], kind="stable")]
+            total = chance[mine].cumsum()
+            drawn[i] = mine[np.searchsorted(total, steps * total[-1])]
+    kept, place = np.unique(drawn, return_inverse=True)
+    return (
+        tasks.take(kept),
+        met[tasks.positions(kept)].astype(np.float32),
+        place.reshape(drawn.shape),
+    )
