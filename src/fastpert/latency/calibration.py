@@ -6,6 +6,7 @@ import numpy as np
 from scipy import special
 
 from fastpert._arrays import Bools, Floats, Ints, ratio
+from fastpert._sparse import summing
 
 LEVELS = np.array([0, 0.05, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1])
 CONFIDENCE = 0.95  # Of upper bounds.
@@ -13,7 +14,7 @@ _SCORED = np.array([0.5, 0.75, 0.9, 0.95])
 _KEPT_SPREADS = (1.0, 0.6, 0.25)
 _LEAST_SHOCK = 0.1
 _CLEARLY_BETTER = 0.995
-_NOISE_WIDTHS = 1.5  # Standard errors of miscoverage that are put down to chance.
+_NOISE_WIDTHS = 2  # Standard errors of miscoverage that are put down to chance.
 _FLOOR = 1e-3  # Milliseconds, for logarithms.
 _GOLDEN = (np.sqrt(5) - 1) / 2
 
@@ -28,12 +29,14 @@ class Calibration:
         shock: The log standard deviation of added delay: equal readings don't stall alike.
         levels: The level to read from the replay for each of `LEVELS`.
         cohesion: How alike the errors of one interval's requests are, from 0 to 1.
+        persistence: How alike the errors of one interval and the next are.
     """
 
     kept_spread: float = 1.0
     shock: float = 0.0
     levels: Floats = field(default_factory=LEVELS.copy)
     cohesion: float = 0.0
+    persistence: float = 0.0
 
     @property
     def reshapes(self) -> bool:
@@ -52,21 +55,29 @@ class Calibration:
 
     def effective_size(self, traces: Floats, intervals: Floats) -> Floats:
         """Return how many independent requests some traces are worth."""
+        intervals = np.maximum(intervals * (1 - self.persistence) / (1 + self.persistence), 1)
         return traces / (1 + self.cohesion * (ratio(traces, intervals, 1.0) - 1).clip(0))
 
-    def replay_levels(self, quantiles: Floats, size: Floats) -> Floats:
-        """Return APIs by quantiles. A sample of n covers less than it seems to, by about 1 / n."""
+    def replay_levels(self, quantiles: Floats, traces: Floats) -> Floats:
+        """Return APIs by quantiles. A sample of n covers less than it seems to, by about 1 / 2n."""
         level = np.interp(quantiles, LEVELS, self.levels)
         tail = np.minimum(level, 1 - level)
-        moved = (0.5 - tail) * 2 / (size[:, None] + 1)
+        moved = (0.5 - tail) / (traces[:, None] + 1)
         return 0.5 + np.sign(level - 0.5) * (0.5 - tail**2 / (tail + moved))
 
 
 def upper_level(level: Floats, size: Floats) -> Floats:
-    """Return the level whose quantile bounds `level`'s from above: Wilson's score interval."""
-    z = special.ndtri(CONFIDENCE)
-    reach = z * np.sqrt(level * (1 - level) / size + (z / size) ** 2 / 4)
-    return (level + z**2 / size / 2 + reach) / (1 + z**2 / size)
+    """Return the level whose quantile bounds `level`'s from above.
+
+    The share of requests slower than the j-th slowest of n is about Gamma(j) / n. This finds the
+    j, perhaps below 1, for which that share is within the tail with the wanted confidence.
+    """
+    tail, spread = (
+        1 - level,
+        size / level,
+    )  # Dividing by the level makes Poisson's variance binomial.
+    rank = special.gdtrib(1, CONFIDENCE, tail * spread)
+    return 1 - np.fmax(np.exp(special.digamma(rank)) / spread, tail / 100)
 
 
 def read_quantiles(ordered: Floats, levels: Floats, traces: Floats, tail: Floats) -> Floats:
@@ -132,18 +143,27 @@ def calibrate(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
             )
     rank = _ranks(chosen, seen)
     # Ranks are uniform, with a variance of 1/12.
-    best = replace(best, cohesion=min(12 * _shared_variance(rank, seen), 1.0))
+    best = replace(
+        best,
+        cohesion=min(12 * _shared_variance(rank, seen), 1.0),
+        persistence=_persistence(rank, seen),
+    )
     weight, rank = seen.weight[seen.later], rank[seen.later]
     if not len(rank):
         return best
     size = best.effective_size(
         weight.sum() ** 2 / (weight**2).sum(), np.array(len(np.unique(seen.state[seen.later])))
     )
-    covered = np.quantile(rank, LEVELS[1:-1], weights=weight, method="inverted_cdf")
-    nominal = LEVELS[1:-1]
-    noise = _NOISE_WIDTHS * np.sqrt(nominal * (1 - nominal) * (1 / size + 1 / latencies[0].size))
-    levels = covered - (covered - nominal).clip(-noise, noise)
-    return replace(best, levels=np.concatenate([[0], np.maximum.accumulate(levels), [1]]))
+    nominal = special.expit(np.linspace(-6, 6, 49))
+    within, weight = rank[:, None] <= nominal, weight / weight.sum()
+    covered = weight @ within
+    # One stalled interval can hold the whole tail, and then shows little about the next period.
+    by_interval = summing(seen.state[seen.later], len(latencies), weight) @ (within - covered)
+    clustered = (by_interval**2).sum(axis=0) * (1 + best.persistence) / (1 - best.persistence)
+    binomial = nominal * (1 - nominal) * (1 / size + 1 / latencies[0].size)
+    noise = _NOISE_WIDTHS * np.sqrt(np.maximum(binomial, clustered))
+    covered = np.maximum.accumulate(covered - (covered - nominal).clip(-noise, noise))
+    return replace(best, levels=np.interp(LEVELS, [0, *covered, 1], [0, *nominal, 1]))
 
 
 def _ranks(ordered: Floats, seen: Observed) -> Floats:
@@ -163,3 +183,9 @@ def _shared_variance(values: Floats, seen: Observed) -> float:
     products = (np.bincount(seen.state, error) ** 2).sum() - (error**2).sum()
     pairs = (np.bincount(seen.state, seen.weight) ** 2).sum() - (seen.weight**2).sum()
     return max(float(products / pairs), 0.0) if pairs > 1e-9 * (seen.weight**2).sum() else 0.0
+
+
+def _persistence(rank: Floats, seen: Observed) -> float:
+    """Return the correlation between the mean ranks of consecutive intervals."""
+    error = np.bincount(seen.state, (rank - np.average(rank, weights=seen.weight)) * seen.weight)
+    return float(ratio(error[1:] @ error[:-1], error @ error).clip(0, 0.9))

@@ -1,6 +1,7 @@
 """Errors on later traces, per API and beside a per-API baseline."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def rolling_splits(
             f"shares={shares!r} leave a part of {len(traces):,} requests empty. They must rise "
             "between 0 and 1."
         )
-    for cut, end in zip(cuts, cuts[1:], strict=False):
+    for cut, end in pairwise(cuts):
         yield traces[order[:cut]], traces[order[cut:end]]
 
 

@@ -202,7 +202,7 @@ class View:
 
     def levels(self, quantiles: Floats) -> Floats:
         """Return APIs by quantiles: where to read a distribution."""
-        return self.fitted.calibration.replay_levels(quantiles, self.size)
+        return self.fitted.calibration.replay_levels(quantiles, self.traces)
 
     def read_levels(self, distribution: Floats, levels: Floats) -> Floats:
         """Return states by APIs by levels."""

@@ -53,8 +53,7 @@ def _take_longest_paths(
     """Put the end-to-end term on sampled traces, whose longest paths are found anew each round."""
     sample = spaced_sample(summary.sample, rows.times)
     tasks, frame = sample.tasks, sample.frame
-    trace = owners(tasks.offsets)
-    row = rows.find(frame["interval"].to_numpy()[trace], tasks.kind)
+    row = rows.find(frame["interval"].to_numpy(), tasks.sizes, tasks.kind)
     length = np.broadcast_to(unit, len(rows))[row] * (row >= 0)
 
     def reroute(predicted: Floats) -> sparse.csr_array:

@@ -42,7 +42,7 @@ def best_half_life(summary: Summary, rows: Rows, slowdown: Floats) -> float | No
     share = count.data * ratio(
         values_at(by_api @ summary.path_delay, *at), values_at(by_api @ count, *at)
     )
-    met = slowdown[rows.find(interval[entry_rows(count)], count.indices)]
+    met = slowdown[rows.of_entries(count, interval)]
     expected = size * ratio(*(with_data(count, x).sum(axis=1) for x in (share * met, share)), 1.0)
     spent = (
         groups["latency"].to_numpy()
@@ -54,10 +54,19 @@ def best_half_life(summary: Summary, rows: Rows, slowdown: Floats) -> float | No
         for x in (spent, expected)
     )
     age = (np.arange(4, _BLOCKS)[:, None] - np.arange(_BLOCKS)) / _BLOCKS
-    losses = {}
-    for half_life in (None, *_HALF_LIVES):
-        memory = np.where(age > 1 / _BLOCKS, 0.5 ** (np.abs(age) / (half_life or np.inf)), 0)
+
+    def losses(half_life: float) -> Floats:
+        memory = np.where(age > 1 / _BLOCKS, 0.5 ** (np.abs(age) / half_life), 0)
         level = ratio(memory @ spent, memory @ expected, np.nan)
-        loss = np.nansum(deviance(spent[4:], level * expected[4:]))
-        losses[half_life] = loss * (_CLEARLY_BETTER if half_life is None else 1)
-    return min(losses, key=losses.__getitem__)
+        return np.nansum(deviance(spent[4:], level * expected[4:]), axis=1)
+
+    best, least = None, losses(np.inf)
+    for half_life in _HALF_LIVES:
+        loss = losses(half_life)
+        gain = least - loss
+        if (
+            loss.sum() < _CLEARLY_BETTER * least.sum()
+            and gain.sum() > 2 * gain.std() * len(gain) ** 0.5
+        ):
+            best, least = half_life, loss
+    return best

@@ -61,16 +61,23 @@ class Rows:
         sums = [np.bincount(self.kind, v, self.kinds) for v in (self.count * values, self.count)]
         return ratio(sums[0], sums[1], otherwise)
 
-    def find(self, interval: Ints, kind: Ints) -> Ints:
-        """Return the rows of (interval stamp, kind) pairs, or -1."""
-        place = positions_in(self.times, interval)
-        keys = self.interval * self.kinds + self.kind
-        return np.where(place >= 0, positions_in(keys, place * self.kinds + kind), -1)
+    def find(self, interval: Ints, sizes: Ints, kind: Ints) -> Ints:
+        """Return the row, or -1, of each `kind`, in runs of `sizes` that share an `interval`."""
+        keys = np.repeat(positions_in(self.times, interval) * self.kinds, sizes) + kind
+        mine = self.interval * self.kinds + self.kind
+        if len(self.times) * self.kinds > 16 * len(keys):
+            return positions_in(mine, keys)
+        table = np.full((len(self.times) + 1) * self.kinds, -1)  # Negative keys land in the spare.
+        table[mine] = np.arange(len(self))
+        return table[keys]
+
+    def of_entries(self, matrix: sparse.csr_array, interval: Ints) -> Ints:
+        """Return the row of each entry of a groups-by-kinds matrix."""
+        return self.find(interval, np.diff(matrix.indptr), matrix.indices)
 
     def spread(self, matrix: sparse.csr_array, interval: Ints) -> sparse.csr_array:
         """Turn a groups-by-kinds matrix into groups by rows, given each group's interval."""
-        matrix = matrix.sorted_indices()
-        row = self.find(interval[entry_rows(matrix)], matrix.indices)
+        row = self.of_entries(matrix, interval)
         return sparse.csr_array(
             (matrix.data * (row >= 0), row.clip(0), matrix.indptr), (len(interval), len(self))
         )

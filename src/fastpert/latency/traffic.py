@@ -13,6 +13,7 @@ from fastpert.latency.rows import Rows
 from fastpert.latency.summary import Sample, Summary, own_work
 
 _REPLAYED, _LEAST_REPLAYED, _MOST_REPLAYED = 12_288, 128, 2048  # In all, and per API.
+_STRATA = 40
 _LEAST_SLOWDOWN = 0.05  # The paper's trees can predict a negative delay.
 
 
@@ -81,7 +82,7 @@ def describe(
     )
     sample = _candidates(summary.sample, rows, len(names), most_draws)
     frame, tasks = sample.frame, sample.tasks
-    row = rows.find(np.repeat(frame["interval"].to_numpy(), tasks.sizes), tasks.kind)
+    row = rows.find(frame["interval"].to_numpy(), tasks.sizes, tasks.kind)
     met = np.append(slowdown, 1)[row]
     chance = (
         frame["weight"].to_numpy() * weight.reindex(frame["interval"], method="nearest").to_numpy()
@@ -147,7 +148,7 @@ def _mean_slowdown(
         len(groups["api"].cat.categories),
         weight.loc[interval].to_numpy(),
     )
-    met = slowdown[rows.find(interval[entry_rows(count)], count.indices)]
+    met = slowdown[rows.of_entries(count, interval)]
     total = by_api @ with_data(count, count.data * met)
     return with_data(
         total, total.data / values_at(by_api @ count, entry_rows(total), total.indices)
@@ -173,14 +174,20 @@ def _candidates(sample: Sample, rows: Rows, apis: int, most_draws: int) -> Sampl
 def _draw(
     tasks: Tasks, met: Floats, api: Ints, chance: Floats, apis: int, most: int
 ) -> tuple[Tasks, Floats, Ints]:
-    """Draw at even steps along each API's sorted latencies, which matches their quantiles."""
+    """Draw at even steps along each API's sorted latencies, which matches their quantiles.
+
+    Traces are sorted by latency with the slowdown divided out, and within strata as recorded.
+    """
     delay = tasks.delay / met * own_work(tasks)
     latency = tasks.total(tasks.longest_path(delay) * delay)
+    recorded = tasks.total(tasks.delay * tasks.weights("critical"))
     steps = (np.arange(draws := _draws(apis, most)) + 0.5) / draws
     drawn = np.zeros((apis, draws), np.int64)
     for i, mine in enumerate(split_by(api, apis)):
         if len(mine):
             mine = mine[np.argsort(latency[mine], kind="stable")]
+            stratum = (chance[mine].cumsum() * (_STRATA / chance[mine].sum())).astype(int)
+            mine = mine[np.lexsort((recorded[mine], stratum))]
             total = chance[mine].cumsum()
             drawn[i] = mine[np.searchsorted(total, steps * total[-1])]
     kept, place = np.unique(drawn, return_inverse=True)

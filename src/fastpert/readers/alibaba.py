@@ -142,6 +142,7 @@ class _Rows:
         )
         self.texts = {name: pc.utf8_trim_whitespace(texts) for name, (_, texts) in columns.items()}
         self.codes = {name: codes for name, (codes, _) in columns.items()}
+        self.texts["rpcid"] = _as_typed(self.texts["rpcid"])
         trace, self._trace_ids = self._distinct("traceid")
         rpcid, self.rpcids = self._distinct("rpcid")
         callers, callees = (self.texts[side].to_pylist() for side in ("um", "dm"))
@@ -191,6 +192,14 @@ class _Rows:
         interface = self.calls.interface
         codes = np.where(interface >= 0, interface + len(styles), self.codes["rpctype"][self.order])
         return categories(codes, styles + self._interfaces)
+
+
+def _as_typed(rpcids: pa.Array) -> pa.Array:
+    """Undo what a spreadsheet does to ids that look like numbers: `0,1` and, for the root, `0.0`."""
+    rpcids = pc.replace_substring(rpcids, ",", ".")
+    if pc.any(pc.or_(pc.equal(rpcids, "0"), pc.starts_with(rpcids, "0.0."))).as_py():
+        return rpcids
+    return pc.if_else(pc.equal(rpcids, "0.0"), "0", rpcids)
 
 
 def _services(

@@ -30,11 +30,14 @@ def read_alibaba_metrics(source: Source, *, progress: bool = True) -> pd.DataFra
 
     `rate` is the sum of an instance's incoming rpc, http and queue rates; the single rates and
     response times keep their own names. 2022's values are scaled between 0 and 1 and have no unit,
-    so they support no claim about cores or replicas. The arguments are those of `read_alibaba`.
+    so they support no claim about cores or replicas: `attrs["unitless"]` says so.
+    The arguments are those of `read_alibaba`.
     """
     tables: dict[str, list[pd.DataFrame]] = {"resources": [], "rates": [], "nodes": []}
+    scaled = []
     for file in read_files(source, (".csv",), progress):
         frame = _read(file)
+        scaled.append(frame.attrs.pop("unitless"))
         kind = "nodes" if "service" not in frame else "rates" if "rate" in frame else "resources"
         tables[kind].append(frame)
     found = {kind: join_frames(frames) for kind, frames in tables.items() if frames}
@@ -47,7 +50,9 @@ def read_alibaba_metrics(source: Source, *, progress: bool = True) -> pd.DataFra
     if "nodes" in found and "node" in metrics:
         nodes = found["nodes"].rename(columns={"cpu": "node_cpu", "memory": "node_memory"})
         metrics = _latest(metrics, nodes, ["node"])
-    return metrics.drop(columns="node", errors="ignore")
+    metrics = metrics.drop(columns="node", errors="ignore")
+    metrics.attrs["unitless"] = any(scaled)
+    return metrics
 
 
 def _read(file: File) -> pd.DataFrame:
@@ -71,6 +76,7 @@ def _read(file: File) -> pd.DataFrame:
         frame = frame.set_axis(list(frame.columns), axis=1).reset_index()
     if any(str(name).endswith(("_mcr", "_rt")) for name in frame.columns):
         frame["rate"] = frame.reindex(columns=_INCOMING).sum(axis=1, min_count=1)
+    frame.attrs["unitless"] = any(name.endswith(("utilization", "mcr")) for name in values)
     return frame
 
 

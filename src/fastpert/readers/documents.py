@@ -46,7 +46,10 @@ def read_documents(
     """Read every document of a source into one span table."""
     frames, remarks, rows = [], [], SpanRows(api_tags)
     for file in _files(source, progress):
-        for document in _decode(file, form):
+        documents = _decode(file, form)
+        if not documents:
+            remarks.append(f"{file.name} is empty")
+        for document in documents:
             if not form.collect(document, rows):
                 raise _wrong_format(file, form, "it holds no traces")
             remarks += [f"{file.name}: {remark}" for remark in rows.remarks]
@@ -63,7 +66,7 @@ def read_documents(
         )
     if api_tags and len(frame) and frame["route"].isna().all():
         raise InputError(f"{file.name}: no span has any of api_tags={api_tags!r}. Check the names.")
-    add_note(frame, "repaired", "export that calls itself incomplete", remarks)
+    add_note(frame, "repaired", "export that is empty or calls itself incomplete", remarks)
     return frame
 
 

@@ -45,7 +45,7 @@ class _Span(msgspec.Struct, gc=False):
 class _Document(msgspec.Struct, gc=False):
     """A trace, or an envelope of traces."""
 
-    data: "list[_Document] | None | msgspec.UnsetType" = msgspec.UNSET
+    data: "list[_Document] | msgspec.UnsetType | None" = msgspec.UNSET
     errors: list[Any] | None = None
     traceID: str | None = None
     spans: list[_Span] | None = None

@@ -18,10 +18,8 @@ RATE = ("sampling.probability", "sampling.rate", "sample_rate")
 ONE_IN = ("SampleRate", "sampleRate", "sampling.adjusted_count")
 TRACE_STATE = "w3c.tracestate"
 INSTANCE = ("k8s.pod.name", "service.instance.id", "host.name", "hostname", "ip")
-MEANINGFUL = frozenset(
-    (*METHOD, *ROUTE, *STATUS, *RATE, *ONE_IN, TRACE_STATE)
-    + ("span.kind", "error", "otel.status_code", "sampler.type", "sampler.param")
-)
+_OTHERS = ("span.kind", "error", "otel.status_code", "sampler.type", "sampler.param")
+MEANINGFUL = frozenset((*METHOD, *ROUTE, *STATUS, *RATE, *ONE_IN, TRACE_STATE, *_OTHERS))
 
 
 class Tags:

@@ -69,7 +69,9 @@ class Columns:
         """Return the time unit that the user gave for a column."""
         unit = self.unit(ours, theirs)
         if unit is not None and unit_named(unit) is None:
-            raise InputError(f"units= gives {unit!r} for {theirs!r}. Use ns, us, ms, s or min.")
+            raise InputError(
+                f"units= gives {unit!r} for {theirs!r}. Use ns, us, ms, s, min or days."
+            )
         return unit and unit_named(unit)
 
 

@@ -70,10 +70,10 @@ def read_sheet(file: File, expected: Collection[str]) -> Sheet:
 
 
 def _read_parquet(file: File) -> Sheet:
-    import pyarrow.parquet
+    from pyarrow import parquet
 
     try:
-        return Sheet(file.name, pyarrow.parquet.read_table(pa.BufferReader(file.data)))
+        return Sheet(file.name, parquet.read_table(pa.BufferReader(file.data)))
     except (pa.ArrowException, OSError) as error:
         raise InputError(
             f"{file.name} is a cut-off or damaged Parquet file ({error}). Write it again."
@@ -183,6 +183,7 @@ def _squared(file: File, layout: Layout, ragged: list[list[str]] | None) -> byte
         raise InputError(f"{file.name}, line {line} is not UTF-8. Save it as CSV UTF-8.") from None
     width, squared = len(layout.names), io.StringIO()
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=layout.separator)
+    unfinished = 0 if text.endswith(("\n", "\r")) else text.count("\n") + 1
     writer = csv.writer(squared, delimiter=layout.separator)
     try:
         for row in rows:
@@ -191,9 +192,8 @@ def _squared(file: File, layout: Layout, ragged: list[list[str]] | None) -> byte
                     raise csv.Error(f"{len(row)} cells stand under a header of {width}")
                 ragged.append(row)
                 row = []
-            elif len(row) < width and any(row) and not text.endswith(("\n", "\r")):
-                if rows.line_num > text.count("\n") > 0:
-                    raise csv.Error("the file ends in the middle of a row")
+            elif len(row) < width and any(row) and rows.line_num == unfinished:
+                raise csv.Error("the file ends in the middle of a row")
             writer.writerow((row + [""] * width)[:width])
     except csv.Error as error:
         raise InputError(

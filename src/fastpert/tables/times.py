@@ -15,16 +15,18 @@ from fastpert.errors import InputError, listed
 from fastpert.tables.numbers import is_text, looks_numeric, matches, number_text, text
 from fastpert.tables.sheets import Sheet
 
-UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
+UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9, "days": 86_400 * 10**9}
 _UNIT_WORDS = {
     "ns": "ns|nsecs?|nanos?|nanoseconds?",
     "us": "us|\u00b5s|\u03bcs|usecs?|micros?|microseconds?",
     "ms": "ms|msecs?|millis?|milliseconds?",
     "s": "s|secs?|seconds?",
     "min": "mins?|minutes?",
+    "days": "days?",
 }
 # The years 2001 to 2099 in one unit overlap with those years in no other.
 _EPOCH_SECONDS = (1e9, 4.1e9)
+_SPREADSHEET_EPOCH = 25_569  # Days from 1899-12-30, a spreadsheet's day 0, to 1970.
 _LIMIT = 2.0**63 - 2**11
 
 
@@ -122,11 +124,14 @@ def _amounts(sheet: Sheet, name: str, unit: str | None, spelling: Spelling, epoc
         sheet.refuse(
             name,
             ~missing,
-            f"has no unit that can be told. Pass units={{{name!r}: ...}} with {listed(UNITS)}.",
+            f"has no unit that can be told. Pass units={{{name!r}: ...}} with {listed(UNITS)} (for spreadsheet dates).",
         )
-    result = scaled(values, UNITS[str(unit)])
+    serial = epoch and unit == "days"
+    result = scaled(values - _SPREADSHEET_EPOCH if serial else values, UNITS[str(unit)])
     if fraction is not None:
         result = result + np.rint(fraction * UNITS[str(unit)]).astype(np.int64)
+    if serial:  # A spreadsheet's fraction of a day is good to about a millisecond.
+        result = (result + UNITS["ms"] // 2) // UNITS["ms"] * UNITS["ms"]
     return np.where(missing, NO_TIME, result)
 
 
