@@ -4,9 +4,10 @@ import inspect
 import math
 import warnings
 from collections.abc import Iterable
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 
 class InputError(ValueError):
@@ -41,8 +42,14 @@ def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
         raise InputError(f"{name}={value!r} is not one of {listed(choices, 20)}.")
 
 
-def check_range(name: str, value: object, low: float, high: float = float("inf")) -> None:
+def check_range(
+    name: str, value: Any, low: float, high: float = math.inf, whole: bool = False
+) -> None:
     """Refuse a parameter that is not a finite number between two bounds, which are included."""
-    if not (isinstance(value, Real) and low <= float(value) <= high and math.isfinite(value)):
+    if not (
+        isinstance(value, Integral if whole else Real)
+        and low <= float(value) <= high
+        and math.isfinite(value)
+    ):
         bounds = f"from {low:g} to {high:g}" if math.isfinite(high) else f"of at least {low:g}"
-        raise InputError(f"{name}={value!r} must be a number {bounds}.")
+        raise InputError(f"{name}={value!r} must be a {'whole ' * whole}number {bounds}.")

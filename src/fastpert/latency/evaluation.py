@@ -14,7 +14,7 @@ from fastpert.graph.traces import Traces
 from fastpert.latency.objective import deviance
 from fastpert.latency.regressor import FastPERTRegressor
 from fastpert.latency.requests import check_traces
-from fastpert.latency.scenarios import check_quantiles, quantile_name
+from fastpert._quantiles import check_quantiles, quantile_name
 from fastpert.latency.summary import counted
 
 ALL_APIS = "(all)"

@@ -10,6 +10,7 @@ from sklearn.metrics import r2_score
 
 from fastpert._arrays import Floats
 from fastpert._estimator import Estimator
+from fastpert._quantiles import check_quantiles
 from fastpert.errors import InputError
 from fastpert.graph.traces import Traces
 from fastpert.latency import requests, scenarios
@@ -168,7 +169,7 @@ class FastPERTRegressor(RegressorMixin, Estimator):
         self, X: Traces, quantiles: float | Sequence[float] = (0.5, 0.95)
     ) -> Floats:
         """Return an array of requests by quantiles. Quantiles never cross."""
-        return requests.quantiles(self._fitted(), X, scenarios.check_quantiles(quantiles))
+        return requests.quantiles(self._fitted(), X, check_quantiles(quantiles))
 
     def predict_exceedance(self, X: Traces, limit_ms: float | Mapping[str, float]) -> Floats:
         """Return each request's chance of exceeding a limit, or its API's; NaN if it has none."""
@@ -202,7 +203,7 @@ class FastPERTRegressor(RegressorMixin, Estimator):
             `extrapolated`, with its `reason`, where training has little evidence.
         """
         return scenarios.what_if(
-            self._fitted(), state, scenarios.check_quantiles(quantiles), slowdown, limit_ms
+            self._fitted(), state, check_quantiles(quantiles), slowdown, limit_ms
         )
 
     def explain(

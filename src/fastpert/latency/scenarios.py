@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fastpert._arrays import Bools, Floats
+from fastpert._quantiles import quantile_name
 from fastpert._sparse import entry_rows, summing
 from fastpert.errors import InputError, check_choice, check_range, listed
 from fastpert.latency.calibration import upper_level
@@ -16,19 +17,6 @@ from fastpert.latency.states import Slowdown, State, read_slowdown, read_state
 _VALUES_AT_ONCE = 2**22
 _FEW_TRACES = 20
 _GROUPINGS = {"service": ["service"], "operation": ["service", "operation"]}
-
-
-def check_quantiles(quantiles: float | Sequence[float]) -> Floats:
-    """Return quantiles as an array, refusing any that is not strictly between 0 and 1."""
-    levels = np.atleast_1d(np.asarray(quantiles, np.float64))
-    if levels.ndim != 1 or not ((levels > 0) & (levels < 1)).all():
-        raise InputError(f"quantiles={quantiles!r} must lie strictly between 0 and 1; p95 is 0.95.")
-    return levels
-
-
-def quantile_name(quantile: float) -> str:
-    """Return `p95` for 0.95."""
-    return f"p{100 * quantile:.10g}"
 
 
 def limits_for(apis: pd.Index, limit_ms: Any, known: pd.Index) -> Floats:

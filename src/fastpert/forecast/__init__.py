@@ -1,0 +1,1 @@
+"""Forecasts of efficiency, or of any other series."""
