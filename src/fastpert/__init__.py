@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fastpert.errors import FastPERTWarning, InputError
+from fastpert.errors import FastPERTWarning, InputError, ServerError
 
 if TYPE_CHECKING:
     from fastpert import datasets
@@ -28,6 +28,14 @@ _MODULES = {
     "read_bitbrains": "readers.bitbrains",
     "read_google": "readers.google",
     "tune": "forecast.tuning",
+    "Advisor": "autoscale.advisor",
+    "Controller": "autoscale.controller",
+    "Jaeger": "autoscale.jaeger",
+    "Plan": "autoscale.plan",
+    "Prometheus": "autoscale.prometheus",
+    "ReplicaPlanner": "autoscale.planner",
+    "SLO": "autoscale.plan",
+    "kubernetes_queries": "autoscale.kubernetes",
     "load": "loading",
     "read_alibaba": "readers.alibaba",
     "read_alibaba_metrics": "readers.alibaba_metrics",
@@ -38,7 +46,7 @@ _MODULES = {
     "read_zipkin": "readers.zipkin",
     "workload_name": "tables.workloads",
 }
-__all__ = ["FastPERTWarning", "InputError", "datasets", *_MODULES]
+__all__ = ["FastPERTWarning", "InputError", "ServerError", "datasets", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:

@@ -22,6 +22,11 @@ class Estimator(BaseEstimator):
             check_is_fitted(self)
         return self.fitted_
 
+    @property
+    def queries_(self) -> dict[str, str]:
+        """The Prometheus queries behind the training data, if it came from `Prometheus.metrics`."""
+        return dict(self._fitted().queries)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model to one file, atomically. `fp.load` reads it."""
         name = next(c.__name__ for c in type(self).__mro__ if "_state" in vars(c))

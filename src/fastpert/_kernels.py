@@ -53,13 +53,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def in_threads(work: Callable[[T], R], items: Iterable[T], per_core: int = 1) -> Iterator[R]:
     """Map in order on a few threads; for work that releases the interpreter's lock."""
     items = list(items)
     if len(items) < 2:
         yield from map(work, items)
         return
-    with ThreadPoolExecutor(min(cores(), 8)) as pool:
+    with ThreadPoolExecutor(min(cores() * per_core, 8)) as pool:
         yield from pool.map(work, items)
 
 

@@ -14,6 +14,10 @@ class InputError(ValueError):
     """Input that can't be used. The message names the place and the remedy."""
 
 
+class ServerError(OSError):
+    """Prometheus or Jaeger didn't answer, or not in full."""
+
+
 class FastPERTWarning(UserWarning):
     """An answer that rests on less than was asked for. The message says what stood in."""
 

@@ -58,13 +58,13 @@ def test_rolling_splits_test_each_later_tenth_once(traces):
 
 def test_without_signal_the_model_matches_the_baseline(tables):
     spans, metrics = tables
-    shuffled = metrics.assign(
-        cpu=metrics.groupby("service", observed=True)["cpu"].transform(
-            np.random.default_rng(0).permutation
-        ),
-        memory=0.5,
-    )
-    assert max(ratios(fp.TracePERTGraph().build(spans, shuffled))[0].values()) < 1.02
+    found = []
+    for seed in range(3):
+        shuffled = metrics.groupby("service", observed=True)[["cpu", "memory"]].transform(
+            np.random.default_rng(seed).permutation
+        )
+        found.append(ratios(fp.TracePERTGraph().build(spans, metrics.assign(**shuffled)))[0])
+    assert pd.DataFrame(found).mean().max() < 1.02
 
 
 @pytest.mark.filterwarnings("ignore:The model has not seen the API")

@@ -41,7 +41,7 @@ class FittedForecast:
         daily: Whether training had earlier days to look at.
         errors: Steps by `LEVELS`: quantiles of validation errors over their spread.
         loss: The validation loss over the last value's.
-        provenance: What the caller wants remembered about the training data.
+        queries: Those that made the series table, if a client did.
     """
 
     settings: Settings
@@ -52,7 +52,7 @@ class FittedForecast:
     weights: dict[str, Array]
     errors: Floats
     loss: float
-    provenance: dict[str, Any] = field(default_factory=dict)
+    queries: dict[str, str] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -64,7 +64,17 @@ def fit_frame(
     )
     train = valid if settings.model == "last" else _training_examples(windows, settings, bounds)
     weights = module_of(settings.model).fit(train, valid, settings, session)
-    fitted = FittedForecast(settings, lengths, columns, bounds, daily, weights, np.zeros(0), 1.0)
+    fitted = FittedForecast(
+        settings,
+        lengths,
+        columns,
+        bounds,
+        daily,
+        weights,
+        np.zeros(0),
+        1.0,
+        dict(frame.attrs.get("queries", {})),
+    )
     return _calibrated(
         fitted, grid, late if settings.model != "last" else np.union1d(early, late), session.device
     )

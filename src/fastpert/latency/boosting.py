@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastpert._arrays import Floats, spaced
-from fastpert._kernels import cores
 from fastpert.latency.method import Method
 from fastpert.latency.objective import Loss
 
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
 _LEAST_ROUNDS = 35
 _PATIENCE = {"deviance": 10, "squared": 30}
 _BLOCKS = 12  # Stretches of the validation time that count as independent.
-_ROWS_PER_THREAD = 20_000  # Below this, waking a thread costs more than it saves.
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,8 @@ def boost(
         "min_data_in_bin": 1,
         "min_data_per_group": 1,
         "feature_pre_filter": False,
-        "num_threads": int(np.clip(len(train.start) // _ROWS_PER_THREAD, 1, cores())),
+        # OpenMP's threads wait for each other by spinning: on a busy machine, 300 times as long.
+        "num_threads": 1,
         "seed": method.random_state,
         "deterministic": True,
         "force_col_wise": True,

@@ -1,7 +1,7 @@
 """A fitted latency model, and its answers as arrays."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -34,7 +34,9 @@ class Fitted:
         rounds: The trees that early stopping kept.
         max_age: Nanoseconds after which a state's row is stale.
         aliases: Names in the metric table that were mapped to services.
-        provenance: What the caller wants remembered about the training data.
+        until: The last interval of the training data.
+        unloaded: Services whose utilisation didn't follow their request rate.
+        queries: Those that made the metric table, if a client did.
     """
 
     method: Method
@@ -47,7 +49,9 @@ class Fitted:
     rounds: int
     max_age: int
     aliases: dict[str, str]
-    provenance: dict[str, Any] = field(default_factory=dict)
+    until: int
+    unloaded: list[str]
+    queries: dict[str, str]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

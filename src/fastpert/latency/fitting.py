@@ -12,6 +12,7 @@ from fastpert.latency.boosting import Problem, boost
 from fastpert.latency.calibration import Calibration, Observed, calibrate
 from fastpert.latency.curve_learner import CurveLearner
 from fastpert.latency.curves import Curves
+from fastpert.latency.demand import unloaded_services
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.losses import make_loss
 from fastpert.latency.method import Method
@@ -88,6 +89,9 @@ def _fit(
         if len(metrics.max_age)
         else STALE_STEPS * metrics.usual_step,
         aliases=dict(metrics.aliases),
+        until=int(summary.groups["interval"].max()),
+        unloaded=[] if later is not None else unloaded_services(metrics, method.utilization),
+        queries=dict(metrics.queries),
     )
 
 
@@ -151,5 +155,8 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
     share = new.apis["weight"].sum() / fitted.traffic.apis["weight"].sum()
     traffic = blend(fitted.traffic, new, 1.0 if method.half_life is None else float(np.exp(-share)))
     return replace(
-        fitted, traffic=traffic, usual=np.append(fitted.usual, _usual(summary)[len(known) :])
+        fitted,
+        traffic=traffic,
+        until=max(fitted.until, int(rows.times[-1])),
+        usual=np.append(fitted.usual, _usual(summary)[len(known) :]),
     )

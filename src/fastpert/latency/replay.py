@@ -56,7 +56,7 @@ class Replay:
         per_request = sparse.diags_array(1 / traffic.apis["weight"].to_numpy()[apis])
         count, *sums = (per_request @ matrix[apis] for matrix in traffic.matrices)
         self.kinds = np.unique(count.indices)
-        self.count, self._work, self._path_count, self._path_work = (
+        self.count, self.work, self._path_count, self._path_work = (
             sparse.csr_array(matrix[:, self.kinds]) for matrix in (count, *sums)
         )
 
@@ -84,7 +84,7 @@ class Replay:
         api = np.empty(len(tasks), np.int64)
         api[place] = np.arange(len(self.apis))[:, None]
         share, trace = np.bincount(place.ravel()) / place.shape[1], owners(tasks.offsets)
-        direct = sparse.csr_array(self._work.shape)
+        direct = sparse.csr_array(self.work.shape)
         if paths == "longest":
             delay = usual[column] * (column >= 0)
         else:
@@ -112,7 +112,7 @@ class Replay:
         Work in sequence is then exact, and the sample only decides which branches overlap. Kinds
         that it lacks are added at their recorded share of the critical path.
         """
-        work, on_path = self._work, self._path_work
+        work, on_path = self.work, self._path_work
         if self.method.loss == "squared":
             work, on_path = (
                 sparse.csr_array(m.multiply(self.usual[self.kinds]))

@@ -41,7 +41,7 @@ class Metrics:
     step: Ints  # Each series' usual time between samples.
     max_age: Ints
     notes: Mapping[str, int]
-    unitless: bool  # Scaled by its publisher, so that 1 is not saturation.
+    queries: Mapping[str, str]  # What a client asked its server for.
     aliases: Mapping[str, str]  # Names that were mapped to another.
 
     @cached_property
@@ -190,7 +190,7 @@ def check_metrics(
         step=step,
         max_age=STALE_STEPS * step if max_age is None else np.full_like(step, max_age.value),
         notes={reason: count for reason, count in notes.items() if count},
-        unitless=bool(frame.attrs.get("unitless")),
+        queries=frame.attrs.get("queries", {}),
         aliases={name: rename(name) for name in sources if rename(name) != name},
     )
 

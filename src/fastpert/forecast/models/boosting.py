@@ -1,10 +1,12 @@
 """LightGBM on the window's features, a booster per step."""
 
+from functools import partial
+
 import lightgbm
 import numpy as np
 
 from fastpert._arrays import Floats
-from fastpert._kernels import cores
+from fastpert._kernels import in_threads
 from fastpert.forecast.examples import Batch, Examples
 from fastpert.forecast.models import Predictor, Session, Weights
 from fastpert.forecast.settings import Settings
@@ -19,7 +21,7 @@ def fit(train: Examples, valid: Examples, settings: Settings, session: Session) 
         "min_data_in_leaf": int(np.clip(len(train) // 200, 10, 200)),
         "max_bin": 63,
         "feature_fraction": 0.5,
-        "num_threads": min(cores(), 1 + len(train) // 10_000),
+        "num_threads": 1,  # The steps run side by side, which suffers less from a busy machine.
         "seed": settings.random_state,
         "deterministic": True,
         "force_col_wise": True,
@@ -31,17 +33,25 @@ def fit(train: Examples, valid: Examples, settings: Settings, session: Session) 
         data = bins.subset(np.arange(len(train)), params).construct()
         data.set_label(target).set_weight(weight + 1e-9)
         boosters.append(lightgbm.Booster(params, data))
-    output, losses, rounds = np.zeros(valid.target.shape), [], []
+    output, losses, rounds = np.zeros(valid.target.shape), list[float](), list[int]()
+
+    def grow(booster: lightgbm.Booster, more: int) -> Floats:
+        """Add some trees, and return what they add to the validation output."""
+        before = booster.current_iteration()
+        for _ in range(more):
+            booster.update()
+        grew = booster.current_iteration() > before
+        return (
+            booster.predict(valid.batch.summary, before, num_threads=1)
+            if grew
+            else np.zeros(len(valid))
+        )
+
     for begin in range(0, settings.epochs, _CHECK_ROUNDS):
         end = min(begin + _CHECK_ROUNDS, settings.epochs)
-        for step, booster in enumerate(boosters):
-            before = booster.current_iteration()
-            for _ in range(begin, end):
-                booster.update()
-            if booster.current_iteration() > before:
-                output[:, step] += booster.predict(
-                    valid.batch.summary, before, num_threads=params["num_threads"]
-                )
+        output += np.column_stack(
+            list(in_threads(partial(grow, more=end - begin), boosters, per_core=2))
+        )
         losses, rounds = [*losses, valid.loss(output)], [*rounds, end]
         session.report(end / settings.epochs, losses[-1])
         if len(losses) - np.argmin(losses) > _PATIENCE:

@@ -1,0 +1,1 @@
+"""Replica plans, the clients of Prometheus and Jaeger, and the controller."""

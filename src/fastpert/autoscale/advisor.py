@@ -1,0 +1,236 @@
+"""`Advisor`: from recent metrics to desired replicas, with the guards of a controller. No I/O."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fastpert._quantiles import quantile_name
+from fastpert.autoscale.plan import Plan
+from fastpert.autoscale.planner import ReplicaPlanner
+from fastpert.errors import InputError, check_range
+from fastpert.forecast.forecaster import SLOForecaster
+from fastpert.forecast.status import STALE_STEPS
+from fastpert.tables.checks import duration_of, require_columns
+
+COLUMNS = ("time", "service", "rate", "replicas")
+_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
+_MEMORY = 0.9  # Of the running errors, per step.
+
+
+@dataclass(frozen=True)
+class Advice:
+    """One round's result.
+
+    Attributes:
+        desired: Replicas by service; one whose count was never seen is absent.
+        holds: Services that may not be scaled down now, and why.
+        plan: The planner's, before any guard; None without fresh metrics.
+        forecast: Each service's request rate, as `SLOForecaster.predict` gives it.
+        utilization: By service, at the forecast load with the present replicas.
+        breach_probability: By API: the chance that the coming load breaks its SLO with the present
+            replicas, judged from the forecast's quantiles.
+        newest: The time of the newest input.
+    """
+
+    desired: dict[str, int]
+    holds: dict[str, str]
+    plan: Plan | None
+    forecast: pd.DataFrame
+    utilization: pd.Series
+    breach_probability: pd.Series
+    newest: pd.Timestamp
+
+
+@dataclass
+class Advisor:
+    """Forecasts each service's request rate, plans for it, and guards the plan.
+
+    Demand comes from the request rate, never from utilisation, which scaling itself changes.
+
+    Args:
+        planner: Give it `max_decrease` to damp the way down.
+        forecaster: Fitted on `rate`, with a series per service. Its horizon should cover the lag
+            of the metrics and the start of a replica.
+        quantile: Of the forecast, to plan for.
+        max_increase: The most that one step multiplies a service's replicas by, though it may
+            always add four.
+        calm: Scale down only to the most that was wanted within this time.
+        max_model_age: With training data older than this, nothing is scaled down.
+        tolerance: Nor is it while a measured quantile is this share above the model's.
+
+    Attributes:
+        forecast_error: By service: the running error one step ahead, as a share of the rate.
+        latency_error: By API: the running ratio of the measured quantile to the model's, less 1.
+    """
+
+    planner: ReplicaPlanner
+    forecaster: SLOForecaster
+    quantile: float = 0.7
+    max_increase: float = 2.0
+    calm: str | timedelta = "2min"
+    max_model_age: str | timedelta = "30D"
+    tolerance: float = 0.3
+    forecast_error: dict[str, float] = field(default_factory=dict, init=False)
+    latency_error: dict[str, float] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.forecaster.target != "rate":
+            raise InputError(
+                f"The forecaster must have target='rate', not {self.forecaster.target!r}."
+            )
+        check_range("quantile", self.quantile, 0.01, 0.99)
+        check_range("max_increase", self.max_increase, 1)
+        self._calm, self._max_age = (
+            duration_of(n, getattr(self, n)) for n in ("calm", "max_model_age")
+        )
+        self._wanted: deque[tuple[pd.Timestamp, pd.Series]] = deque()
+        self._counts = self._desired = pd.Series(dtype=float)
+        self._promised: dict[pd.Timestamp, pd.Series] = {}
+
+    def advise(
+        self, metrics: pd.DataFrame, now: Any = None, measured_ms: Mapping[str, float] | None = None
+    ) -> Advice:
+        """Advise from recent history.
+
+        Args:
+            metrics: A row per service and step with the utilisation, the total `rate`, the
+                `replicas` that both were measured over, and optionally `pending` ones.
+            now: The present. Default: the table's newest time.
+            measured_ms: Each SLO's quantile as measured now, by API.
+        """
+        needed = (*COLUMNS, self.planner.utilization)
+        require_columns(metrics, "metric table", needed, "kubernetes_queries gives them all.")
+        newest = metrics["time"].max()
+        now = newest if now is None else pd.Timestamp(pd.Timestamp(now).value, tz="UTC")
+        fresh = metrics[metrics["time"] >= now - STALE_STEPS * self.forecaster.step_].sort_values(
+            "time"
+        )
+        # Usage and replicas must come from one row, and so from one window.
+        state = (
+            fresh.dropna(subset=list(needed))
+            .query("replicas > 0")
+            .drop_duplicates("service", keep="last")
+        )
+        present = state.set_index(state["service"].astype(str))
+        counts = (
+            metrics.dropna(subset="replicas")
+            .sort_values("time")
+            .drop_duplicates("service", keep="last")
+        )
+        counts = counts.set_index(counts["service"].astype(str))
+        pending = counts["pending"].fillna(0) if "pending" in counts else 0 * counts["replicas"]
+        self._counts = np.ceil(counts["replicas"] + pending - 1e-6).combine_first(self._counts)
+        holds = dict.fromkeys(pending.index[pending > 0], "rollout") | dict.fromkeys(
+            self._counts.index.difference(present.index), "stale input"
+        )
+        forecast = self.forecaster.predict(
+            metrics.rename(columns={"service": "series"}),
+            now=now,
+            quantiles=sorted({*_LEVELS, self.quantile}),
+        )
+        if present.empty:
+            return Advice(self.hold(), holds, None, forecast, pd.Series(), pd.Series(), newest)
+        self._score(forecast, present)
+        peaks = (
+            forecast.groupby(forecast["series"].astype(str))
+            .max(numeric_only=True)
+            .reindex(present.index)
+        )
+
+        def load(level: float) -> dict[str, float]:
+            factor = peaks[quantile_name(level)].fillna(peaks["forecast"]) / present["rate"]
+            return factor.where(np.isfinite(factor), 1).to_dict()
+
+        plan = self.planner.plan(state, present["replicas"].to_dict(), load(self.quantile))
+        holds = self._doubts(state, now, measured_ms or {}) | holds
+        latency = pd.DataFrame([self.planner.latency(state, load(level)) for level in _LEVELS])
+        breach = pd.Series(
+            {
+                api: 1 - np.interp(slo.ms, latency[api].cummax(), _LEVELS, 0, 1)
+                for api, slo in self.planner.slos.items()
+            }
+        )
+        utilization = present[self.planner.utilization] * pd.Series(load(0.5))
+        return Advice(
+            self._guarded(pd.Series(plan.replicas), holds, now),
+            holds,
+            plan,
+            forecast,
+            utilization,
+            breach,
+            newest,
+        )
+
+    def hold(self) -> dict[str, int]:
+        """Return advice for a round without input: the last, but no fewer than there were."""
+        return _whole(np.fmax(*self._desired.align(self._counts)))
+
+    def _guarded(
+        self, planned: pd.Series, holds: Mapping[str, str], now: pd.Timestamp
+    ) -> dict[str, int]:
+        self._wanted.append((now, planned))
+        while len(self._wanted) > 1 and self._wanted[0][0] <= now - self._calm:
+            self._wanted.popleft()
+        counts = self._counts
+        planned = planned.reindex(counts.index).fillna(pd.Series(self.hold(), dtype=float))
+        lately = (
+            pd.concat([wanted for _, wanted in self._wanted], axis=1)
+            .max(axis=1)
+            .reindex(counts.index)
+        )
+        floor = np.minimum(lately.fillna(counts), counts).mask(counts.index.isin(holds), counts)
+        self._desired = planned.clip(
+            floor, np.maximum(np.ceil(counts * self.max_increase), counts + 4)
+        )
+        return _whole(self._desired)
+
+    def _doubts(
+        self, state: pd.DataFrame, now: pd.Timestamp, measured: Mapping[str, float]
+    ) -> dict[str, str]:
+        """Return the services that the model's own condition keeps from being scaled down."""
+        fitted, holds = self.planner.model._fitted(), {}
+        for api, predicted in self.planner.latency(state).items() if measured else ():
+            if np.isfinite(measured.get(api, np.nan)) and predicted > 0:
+                _update(self.latency_error, api, measured[api] / predicted - 1)
+                if (
+                    max(
+                        self.latency_error[api],
+                        measured[api] / max(predicted, self.planner.slos[api].ms) - 1,
+                    )
+                    > self.tolerance
+                ):
+                    view = fitted.view(np.array([fitted.apis.get_loc(api)]))
+                    holds |= dict.fromkeys(
+                        self._counts.index.intersection(fitted.sensors.services[view.services]),
+                        "model disagrees",
+                    )
+        return (
+            dict.fromkeys(self._counts.index, "old model")
+            if now.value - fitted.until > self._max_age.value
+            else holds
+        )
+
+    def _score(self, forecast: pd.DataFrame, present: pd.DataFrame) -> None:
+        time = present["time"].max()
+        error = (self._promised.get(time, pd.Series()) / present["rate"] - 1).abs()
+        for service, value in error[np.isfinite(error.astype(float))].items():
+            _update(self.forecast_error, service, value)
+        following = forecast[(forecast["step"] == 1) & (forecast["origin"] == time)]
+        self._promised = {
+            time + self.forecaster.step_: following.set_index(following["series"].astype(str))[
+                "forecast"
+            ]
+        }
+
+
+def _update(errors: dict[str, float], name: str, value: float) -> None:
+    errors[name] = _MEMORY * errors.get(name, value) + (1 - _MEMORY) * value
+
+
+def _whole(counts: pd.Series) -> dict[str, int]:
+    return {name: int(count) for name, count in counts.dropna().items() if count >= 1}

@@ -1,0 +1,142 @@
+"""What the metrics, and so latency, would be at another load and with other replicas."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from fastpert._arrays import Floats, Ints, ratio
+from fastpert._sparse import summing
+from fastpert.autoscale.plan import SLO
+from fastpert.errors import InputError, check_range, listed
+from fastpert.graph.tasks import LAST
+from fastpert.latency.calibration import upper_level
+from fastpert.latency.fitted import Fitted
+from fastpert.latency.states import State, read_state
+
+Load = float | Mapping[str, float]
+_BAND = np.linspace(0.6, 1.4, 9)  # Of the tail; averaged over, a quantile has a smooth slope.
+
+
+class Outlook:
+    """A state at a new load. Arrays run over the model's services.
+
+    Attributes:
+        load: Each service's traffic relative to now.
+        overall: The same for a service that the model doesn't know.
+        readings: Services by columns, at that load with the present replicas.
+        per_replica: Marks the columns that fall as replicas are added.
+    """
+
+    def __init__(
+        self, fitted: Fitted, state: State, load: Load, utilization: str, others: pd.Index
+    ) -> None:
+        self.fitted, columns = fitted, np.array(fitted.method.columns)
+        self.load, self.overall = _service_loads(fitted, load, others)
+        follows = (columns == utilization) | (columns == "rate")
+        # A rate is a service's total unless each instance has a row.
+        by_instance = isinstance(state, pd.DataFrame) and "instance" in state.columns
+        self.per_replica = follows if by_instance else columns == utilization
+        self.column = int(np.argmax(columns == utilization))
+        self.readings = read_state(fitted, state) * np.where(follows, self.load[:, None], 1)
+
+    def at(self, services: Ints, crowding: Floats) -> Floats:
+        """Return services by columns by states, given present over planned replicas for each.
+
+        A database that reads its caller's metrics keeps them: more callers don't relieve it.
+        """
+        return self.readings[services, :, None] * np.where(
+            self.per_replica[:, None], crowding[:, None], 1
+        )
+
+
+def _service_loads(fitted: Fitted, load: Load, others: pd.Index) -> tuple[Floats, float]:
+    services = fitted.sensors.services
+    if not isinstance(load, Mapping | pd.Series):
+        check_range("load", load, 0)
+        return np.full(len(services), float(load)), float(load)
+    for name, factor in load.items():
+        check_range(f"load[{name!r}]", factor, 0)
+    given = pd.Series(load, dtype=float)
+    if len(unknown := given.index.difference(fitted.apis.union(services).union(others))):
+        raise InputError(
+            f"load= names {listed(unknown)}, but the APIs are {listed(fitted.apis, 20)}."
+        )
+    by_api = given.reindex(fitted.apis).fillna(1).to_numpy()
+    # A span has one last task, so those count calls.
+    service = np.where(fitted.kinds["stage"] == LAST, fitted.side_service[:, 0], -1)
+    calls = fitted.traffic.count @ summing(service, len(services)).T
+    overall = float(np.average(by_api, weights=fitted.traffic.apis["weight"]))
+    loads = ratio(by_api @ calls, calls.sum(axis=0), overall)
+    named = given.drop(fitted.apis, errors="ignore").reindex(services).to_numpy()
+    return np.where(np.isnan(named), loads, named), overall
+
+
+class Target:
+    """One API's SLO, as a function of replica counts.
+
+    `crowding` runs over the model's services and their options; `free` lists the services whose
+    option is to be chosen.
+    """
+
+    def __init__(
+        self,
+        outlook: Outlook,
+        api: str,
+        slo: SLO,
+        margin: float | None,
+        crowding: Floats,
+        free: Ints,
+    ) -> None:
+        self.outlook, self.api, self.slo = outlook, api, slo
+        self.view = view = outlook.fitted.view(np.array([outlook.fitted.apis.get_loc(api)]))
+        self.services = np.flatnonzero(np.isin(free, view.services))
+        self._rows, self._crowding = (
+            np.searchsorted(view.services, free[self.services]),
+            crowding[view.services],
+        )
+        self._level = view.levels(np.array([slo.quantile]))
+        safe = self._level if margin is None else upper_level(self._level, view.size[:, None])
+        self._levels, self._limit = (
+            np.hstack([safe, (1 - (1 - safe) * _BAND).clip(0)]),
+            slo.ms / (1 + (margin or 0)),
+        )
+
+    def _readings(self, choices: Ints) -> Floats:
+        options = np.zeros((len(self._crowding), len(choices)), np.int64)
+        options[self._rows] = choices.T
+        return self.outlook.at(self.view.services, np.take_along_axis(self._crowding, options, 1))
+
+    def _read(self, readings: Floats, levels: Floats) -> Floats:
+        view = self.view
+        return view.read_levels(view.distribution(readings, view.slowdowns(readings)), levels)[:, 0]
+
+    def usage(self, choices: Ints) -> tuple[Floats, Floats]:
+        """Return, for each row of choices, latency over the limit, and a smoothed copy of that."""
+        usage = self._read(self._readings(choices), self._levels) / self._limit
+        return usage[:, 0], usage[:, 1:].mean(axis=1)
+
+    def work(self, service: Ints, option: Ints) -> Floats:
+        """Return the API's work when each of its services in turn takes an option."""
+        choices = np.full((len(service), len(self.services)), self._crowding.shape[1] // 2)
+        choices[np.arange(len(service)), service] = option
+        return (
+            (self.view.replay.work @ self.view.slowdowns(self._readings(choices)))[0]
+            if len(service)
+            else np.zeros(0)
+        )
+
+    def latency(self, crowding: Floats) -> Floats:
+        """Return the SLO's quantile, without a margin, for services by states of crowding."""
+        return self._read(
+            self.outlook.at(self.view.services, crowding[self.view.services]), self._level
+        )[:, 0]
+
+    def slowest_service(self, crowding: Floats) -> str:
+        """Return the service that contributes most to the mean."""
+        view = self.view
+        slowdowns = view.slowdowns(self.outlook.at(view.services, crowding[view.services, None]))
+        parts = pd.Series(view.replay.mean.parts(slowdowns[:, 0]).toarray()[0])
+        return str(
+            parts.groupby(view.fitted.kinds["service"].to_numpy()[view.kinds]).sum().idxmax()
+        )
