@@ -3,7 +3,7 @@
     python examples/benchmarks/closed_loop.py
 
 Load follows the CPU of a real Google job, stretched from five minutes to one by interpolation. The
-models train on one day under an HPA whose target changes hourly, and run on half of another. The
+models train on one day under an HPA whose target changes hourly, and run for six hours of another. The
 HPA gets, with hindsight, its best target for each comparison.
 """
 
@@ -19,6 +19,7 @@ from common import parser_for, show
 from workloads import google
 
 import fastpert as fp
+from fastpert.autoscale.config import Planning
 
 TARGETS = np.arange(0.2, 0.75, 0.05)
 SCORES = ["replica-minutes", "minutes in breach"]
@@ -66,7 +67,7 @@ def compare(data: Path, minutes: int, seed: int) -> dict[str, float]:
     forecaster = fp.SLOForecaster("linear", target="rate", features=[], horizon=3, progress=False)
     forecaster.fit(history["metrics"].rename(columns={"service": "series"}))
     slos = {api: fp.SLO(ms) for api, ms in zip(cluster.apis, cluster.slo_ms, strict=True)}
-    advisor = fp.Advisor(fp.ReplicaPlanner(model, slos, max_decrease=0.2), forecaster)
+    advisor = fp.Advisor(fp.ReplicaPlanner(model, slos, **Planning().given()), forecaster)
 
     def controller(metrics: pd.DataFrame, _: np.ndarray) -> np.ndarray:
         return pd.Series(advisor.advise(metrics).desired)[cluster.names].to_numpy()
@@ -94,7 +95,7 @@ def compare(data: Path, minutes: int, seed: int) -> dict[str, float]:
 if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104])
-    parser.add_argument("--minutes", type=int, default=720)
+    parser.add_argument("--minutes", type=int, default=360)
     arguments = parser.parse_args()
     with ProcessPoolExecutor(2) as pool:
         table = pd.DataFrame(

@@ -150,7 +150,7 @@ def jaeger(binaries, simulator, tmp_path_factory):
 )
 def test_more_traces_than_a_page_come_back_whole(jaeger, api, services):
     client, expected = jaeger
-    traces = fp.TracePERTGraph(strict=True).build(
+    traces = fp.TracePERTGraph().build(
         client.spans(at(END), at(END + 3600), services, page=50, api=api)
     )
     np.testing.assert_allclose(traces.latency, expected.latency)

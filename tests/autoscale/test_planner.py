@@ -18,7 +18,7 @@ def db_model():
 
 def plan(model, ms, load=1.0, cpu=0.5, replicas=None, **options):
     planner = fp.ReplicaPlanner(model, {"web get": fp.SLO(ms, 0.5)}, **options)
-    return planner.plan({"db": cpu, "web": 0.3}, replicas or {"db": 10}, load)
+    return planner.plan({"db": cpu, "web": 0.15}, replicas or {"db": 10}, load)
 
 
 @pytest.mark.parametrize("load", [0.7, 2.5])

@@ -83,9 +83,10 @@ class FittedForecast:
         change, scale = self._changes(grid, slots, device)
         came = grid.future(slots, lengths.horizon) - grid.values[0, slots, None]
         scored, came = ~np.isnan(came), np.nan_to_num(came)
-        said, happened = (
-            ratio(x, scale[:, None]).clip(-_LARGEST_CHANGE, _LARGEST_CHANGE) for x in (change, came)
-        )
+        said, happened = (ratio(x, scale[:, None]) for x in (change, came))
+        # A spike that the model didn't foresee says little about the changes that it did.
+        largest = np.maximum(np.abs(said), _LARGEST_CHANGE)
+        happened = happened.clip(-largest, largest)
         terms = (said * happened, said**2, np.abs(came - change), np.abs(came), 1)
         sums = np.pad([(term * scored).sum(axis=1) for term in terms], ((0, 0), (0, 1)))
         record = np.zeros((len(terms), len(origins)))

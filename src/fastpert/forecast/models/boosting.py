@@ -37,6 +37,7 @@ def fit(train: Examples, valid: Examples, settings: Settings, session: Session) 
 
     def grow(booster: lightgbm.Booster, more: int) -> Floats:
         """Add some trees, and return what they add to the validation output."""
+        booster.reset_parameter({"verbosity": -1})  # LightGBM keeps its log level per thread.
         before = booster.current_iteration()
         for _ in range(more):
             booster.update()
