@@ -197,3 +197,7 @@ def test_doubt_stops_scaling_down(advisor, reason, change):
     advice = advisor.advise(**change(history(40.0)))
     assert (advice.desired, advice.holds) == ({"db": 10}, {"db": reason})
     assert advisor.advise(history(40.0)).desired == {"db": 5}
+
+
+def test_no_traffic_is_no_error(advisor):
+    assert advisor.advise(history(0.0)).desired == {"db": 1}

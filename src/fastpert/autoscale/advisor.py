@@ -134,7 +134,15 @@ class Advisor:
             quantiles=sorted({*_LEVELS, self.quantile}),
         )
         if present.empty:
-            return Advice(self.hold(), holds, None, forecast, pd.Series(), pd.Series(), newest)
+            return Advice(
+                self.hold(),
+                holds,
+                None,
+                forecast,
+                pd.Series(dtype=float),
+                pd.Series(dtype=float),
+                newest,
+            )
         self._score(forecast, present)
         peaks = (
             forecast.groupby(forecast["series"].astype(str))
@@ -217,8 +225,8 @@ class Advisor:
 
     def _score(self, forecast: pd.DataFrame, present: pd.DataFrame) -> None:
         time = present["time"].max()
-        error = (self._promised.get(time, pd.Series()) / present["rate"] - 1).abs()
-        for service, value in error[np.isfinite(error.astype(float))].items():
+        error = (self._promised.get(time, pd.Series(dtype=float)) / present["rate"] - 1).abs()
+        for service, value in error[np.isfinite(error)].items():
             _update(self.forecast_error, service, value)
         following = forecast[(forecast["step"] == 1) & (forecast["origin"] == time)]
         self._promised = {

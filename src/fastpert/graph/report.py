@@ -1,8 +1,8 @@
 """The account of a build: what was read, repaired and left out."""
 
 import html
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -103,8 +103,12 @@ class Report:
 def tally(reason: str, traces: Ints, trace_ids: pd.Index) -> dict[str, Any]:
     """Count some spans, given the trace of each (-1 for none)."""
     ids = trace_ids[np.flatnonzero(np.bincount(traces + 1)[1:])]
-    examples = sorted(map(str, ids.tolist()))[:EXAMPLES]
+    examples = sorted(map(str, ids.sort_values(key=_comparable)[:EXAMPLES].tolist()))
     return {"reason": reason, "spans": len(traces), "traces": len(ids), "examples": examples}
+
+
+def _comparable(ids: pd.Index) -> pd.Index:
+    return ids.astype(str) if ids.dtype == object else ids
 
 
 def tally_table(tallies: list[dict[str, Any]]) -> pd.DataFrame:
@@ -112,3 +116,29 @@ def tally_table(tallies: list[dict[str, Any]]) -> pd.DataFrame:
     table = pd.DataFrame([t for t in tallies if t["spans"]], columns=["reason", *_COLUMNS])
     table = table.astype({"spans": int, "traces": int}).set_index("reason")
     return table.sort_values("spans", ascending=False, kind="stable")
+
+
+def merge_reports(reports: Sequence[Report]) -> Report:
+    """Return the report of several builds of different traces."""
+
+    def tallies(name: str) -> pd.DataFrame:
+        rows = pd.concat([getattr(report, name) for report in reports]).groupby(level=0)
+        examples = rows["examples"].agg(lambda lists: sorted(set().union(*lists))[:EXAMPLES])
+        return (
+            rows[["spans", "traces"]]
+            .sum()
+            .assign(examples=examples)
+            .sort_values("spans", ascending=False, kind="stable")
+        )
+
+    parts = pd.concat([report.coverage for report in reports])
+    sums = parts.assign(share=parts["share"] * parts["requests"]).groupby(level=0).sum()
+    counts = ("spans_read", "spans_kept", "traces_read", "traces_kept", "failed")
+    return replace(
+        reports[0],
+        **{name: sum(getattr(report, name) for report in reports) for name in counts},
+        left_out=tallies("left_out"),
+        repaired=tallies("repaired"),
+        coverage=sums.assign(share=sums["share"] / sums["requests"]),
+        unmatched=tuple(name for name in reports[0].unmatched if name not in sums.index),
+    )

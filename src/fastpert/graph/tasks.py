@@ -51,6 +51,17 @@ class Tasks:
         """Marks tasks in which a span only waits for a call."""
         return (self.kinds["stage"].to_numpy() == WAITING)[self.kind]
 
+    def spans(self) -> Ints:
+        """Number the span of every task, in the order in which spans' first tasks come."""
+        back = np.arange(len(self.kind)) - self.after
+        # A callee's first task directly follows the task that ends at its call.
+        calls = (self.kinds["stage"].to_numpy() == BEFORE_CALL)[self.kind[back]]
+        first = (self.after == 0) | ((self.after == 1) & calls)
+        back[first] = np.flatnonzero(first)
+        while not first[back].all():
+            back = back[back]
+        return (first.cumsum() - 1)[back]
+
     def positions(self, traces: Ints) -> Ints | slice:
         """Return where the tasks of some traces lie."""
         if len(traces) and (np.diff(traces) == 1).all():

@@ -78,7 +78,7 @@ class Traces:
     def graph(self, trace_id: Any) -> "nx.DiGraph":
         """Return one request's PERT graph.
 
-        Nodes have `service`, `operation`, `stage`, `start_ms`, `delay_ms`, `weight` (their share
+        Nodes have `service`, `operation`, `span` (a number), `stage`, `start_ms`, `delay_ms`, `weight` (their share
         of all paths) and `critical`. The graph has `source`, `sink`, `api` and `latency_ms`.
         Edges between a span's calls are inferred from their order in time.
         """
@@ -93,6 +93,7 @@ class Traces:
         columns = {
             "service": kinds["service"].tolist(),
             "operation": kinds["operation"].tolist(),
+            "span": tasks.spans().tolist(),
             "stage": [STAGES[stage] for stage in kinds["stage"]],
             "delay_ms": tasks.delay.tolist(),
             "weight": tasks.weights("all").tolist(),

@@ -5,10 +5,10 @@ import pandas as pd
 from scipy import special
 
 from fastpert._arrays import ratio
+from fastpert._quantiles import check_quantiles, quantile_name
 from fastpert.graph.traces import Traces
 from fastpert.latency.evaluation import ALL_APIS, latency_errors, scored_requests
 from fastpert.latency.regressor import FastPERTRegressor
-from fastpert._quantiles import check_quantiles, quantile_name
 
 _SURE = 0.999
 _NOTABLE_MISS, _NOTABLE_BIAS, _NOTABLE_CALLS = 0.02, 1.2, 0.05

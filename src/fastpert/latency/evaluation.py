@@ -9,12 +9,12 @@ import pandas as pd
 from sklearn.base import clone
 
 from fastpert._arrays import Floats, ratio, split_by
+from fastpert._quantiles import check_quantiles, quantile_name
 from fastpert.errors import InputError
 from fastpert.graph.traces import Traces
 from fastpert.latency.objective import deviance
 from fastpert.latency.regressor import FastPERTRegressor
 from fastpert.latency.requests import check_traces
-from fastpert._quantiles import check_quantiles, quantile_name
 from fastpert.latency.summary import counted
 
 ALL_APIS = "(all)"

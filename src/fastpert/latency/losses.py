@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from fastpert._arrays import Floats, owners, ratio
+from fastpert._arrays import Floats, ratio
 from fastpert._sparse import entry_rows, summing, values_at, with_data
 from fastpert.latency.method import Method
 from fastpert.latency.objective import DevianceLoss, Loss, SquaredLoss

@@ -1,17 +1,18 @@
 """`FastPERTRegressor`: the latency model behind scikit-learn's interface."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import RegressorMixin
-from sklearn.metrics import r2_score
 
 from fastpert._arrays import Floats
 from fastpert._estimator import Estimator
 from fastpert._quantiles import check_quantiles
 from fastpert.errors import InputError
+from fastpert.graph.shards import TraceShards
 from fastpert.graph.traces import Traces
 from fastpert.latency import requests, scenarios
 from fastpert.latency.fitted import Fitted
@@ -19,7 +20,7 @@ from fastpert.latency.fitting import fit_summary, refreshed
 from fastpert.latency.method import Method, resolve
 from fastpert.latency.requests import check_traces
 from fastpert.latency.states import Slowdown, State
-from fastpert.latency.summary import Summary, counted, summarise
+from fastpert.latency.summary import Summary, counted, merge, summarise
 
 _PAPER = {
     "loss": "squared",
@@ -134,28 +135,28 @@ class FastPERTRegressor(RegressorMixin, Estimator):
     def n_estimators_(self) -> int:
         return self._fitted().rounds
 
-    def fit(self, X: Traces, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: Traces | TraceShards, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit on traces.
 
         Args:
-            X: The traces.
+            X: The traces, or `TraceShards` of more than fit in memory.
             y: Latencies in milliseconds, to use instead of the recorded ones.
             sample_weight: Multiplies each trace's own `sample_weight`.
         """
-        method = resolve(self.get_params(), check_traces(X).metrics)
+        method = resolve(self.get_params(), _checked(X).metrics)
         self.fitted_ = fit_summary(
             _summary(X, method, y, sample_weight), X.metrics, method, self.progress
         )
         return self
 
-    def refresh(self, X: Traces) -> Self:
+    def refresh(self, X: Traces | TraceShards) -> Self:
         """Take in later traces at a fraction of a fit's cost.
 
         This learns new APIs, graphs and levels of delay. How delay responds to the metrics, and
         the evidence for that, change only with `fit`.
         """
         fitted = self._fitted()
-        self.fitted_ = refreshed(fitted, _summary(check_traces(X), fitted.method), X.metrics)
+        self.fitted_ = refreshed(fitted, _summary(_checked(X), fitted.method), X.metrics)
         return self
 
     def predict(self, X: Traces, *, own_graph: bool = False) -> Floats:
@@ -223,11 +224,18 @@ class FastPERTRegressor(RegressorMixin, Estimator):
         """
         return scenarios.relief(self._fitted(), state, factor, by)
 
-    def score(self, X: Traces, y: Any = None, sample_weight: Any = None) -> float:
+    def score(self, X: Traces | TraceShards, y: Any = None, sample_weight: Any = None) -> float:
         """Return R² over the requests, weighted as in `fit`."""
-        weight = _weights(check_traces(X), self._fitted().method, sample_weight)
-        latency = X.latency if y is None else _per_request("y", y, X)
-        return float(r2_score(latency, self.predict(X), sample_weight=weight))
+        work = partial(_squares, fitted=self._fitted(), y=y, sample_weight=sample_weight)
+        count, total, squares, errors = _reduce(_checked(X), work, sum, y, sample_weight)
+        variation = squares - total**2 / count
+        return float(
+            1 - errors / variation if variation > 1e-12 * squares else errors <= 1e-12 * squares
+        )
+
+
+def _checked(traces: Any) -> Traces | TraceShards:
+    return traces if isinstance(traces, TraceShards) else check_traces(traces)
 
 
 def _per_request(name: str, values: Any, traces: Traces) -> Floats:
@@ -243,18 +251,53 @@ def _per_request(name: str, values: Any, traces: Traces) -> Floats:
     return array.astype(np.float64)
 
 
-def _weights(traces: Traces, method: Method, sample_weight: Any) -> Floats:
-    if not len(traces):
-        raise InputError(f"There are no requests to work on. The build reported:\n{traces.report}")
-    given = None if sample_weight is None else _per_request("sample_weight", sample_weight, traces)
-    weight = counted(traces, method, given)
-    if not weight.any():
+def _targets(
+    traces: Traces, method: Method, y: Any, sample_weight: Any
+) -> tuple[Floats, Floats | None]:
+    """Return each request's weight, and the latencies given in place of the recorded ones."""
+    given, y = (
+        None if v is None else _per_request(n, v, traces)
+        for n, v in (("sample_weight", sample_weight), ("y", y))
+    )
+    return counted(traces, method, given), y
+
+
+def _summarised(traces: Traces, method: Method, y: Any, sample_weight: Any) -> Summary | None:
+    weight, latency = _targets(traces, method, y, sample_weight)
+    return summarise(traces, method, weight, latency) if weight.any() else None
+
+
+def _squares(traces: Traces, fitted: Fitted, y: Any, sample_weight: Any) -> Floats | None:
+    weight, latency = _targets(traces, fitted.method, y, sample_weight)
+    latency = traces.latency if latency is None else latency
+    terms = (latency**0, latency, latency**2, (latency - requests.means(fitted, traces)) ** 2)
+    return np.stack(terms) @ weight if weight.any() else None
+
+
+def _reduce(
+    traces: Traces | TraceShards, work: Any, combine: Any, y: Any, sample_weight: Any
+) -> Any:
+    """Run one reduction over traces in memory or in shards, and refuse an empty result."""
+    if isinstance(traces, Traces):
+        result = work(traces) if len(traces) else None
+    elif y is None and sample_weight is None:
+        result = traces.reduce(work, combine)
+    else:
+        raise InputError("TraceShards take no y or sample_weight. Put weights in the span table.")
+    if result is None:
         raise InputError(
-            f"All {len(traces):,} requests failed or have weight 0. Pass failed='include' to use failed ones."
+            "There are no requests to work on. Those that failed count only with "
+            f"failed='include'. The build reported:\n{traces.report}"
         )
-    return weight
+    return result
 
 
-def _summary(traces: Traces, method: Method, y: Any = None, sample_weight: Any = None) -> Summary:
-    weight = _weights(traces, method, sample_weight)
-    return summarise(traces, method, weight, None if y is None else _per_request("y", y, traces))
+def _summary(
+    traces: Traces | TraceShards, method: Method, y: Any = None, sample_weight: Any = None
+) -> Summary:
+    work = partial(_summarised, method=method, y=y, sample_weight=sample_weight)
+    summary = _reduce(traces, work, merge, y, sample_weight)
+    least = traces.graph.min_traces if isinstance(traces, TraceShards) else 1
+    if (summary := summary.without_rare_apis(least)) is None:
+        raise InputError(f"No API has min_traces={least} traces. Lower it.")
+    return summary

@@ -60,6 +60,19 @@ class Summary:
         """The four matrices, in the order of the fields."""
         return (self.count, self.delay, self.path_count, self.path_delay)
 
+    def __sizeof__(self) -> int:
+        # Dask asks, to know when to spill. An entry takes 12 bytes, and a task 21.
+        return 12 * sum(matrix.nnz for matrix in self.matrices) + 21 * len(self.sample.tasks.kind)
+
+    def without_rare_apis(self, least_traces: int) -> "Summary | None":
+        """Return the part whose APIs have enough traces, or None if none has."""
+        api = self.groups["api"].array.codes
+        common = np.bincount(api, self.groups["traces"]) >= least_traces
+        if common.all() or not common.any():
+            return self if common.any() else None
+        sample = self.sample.take(np.flatnonzero(common[self.sample.frame["api"].array.codes]))
+        return _merge_groups([self.take(np.flatnonzero(common[api]))], sample)
+
     def take(self, groups: Ints) -> "Summary":
         """Return some of the groups, with the whole sample."""
         frame = self.groups.take(groups).reset_index(drop=True)

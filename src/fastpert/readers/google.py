@@ -13,16 +13,43 @@ from fastpert.tables.sheets import Layout, find_layout, plain, read_text
 from fastpert.tables.sources import File, Source, read_files
 from fastpert.tables.times import moments, scaled
 
-USAGE = (
-    "start time,end time,job ID,task index,machine ID,CPU rate,canonical memory usage,"
-    "assigned memory usage,unmapped page cache,total page cache,maximum memory usage,disk I/O time,"
-    "local disk space usage,maximum CPU rate,maximum disk IO time,cycles per instruction,"
-    "memory accesses per instruction,sample portion,aggregation type,sampled CPU usage"
-).split(",")
-EVENTS = (
-    "time,missing info,job ID,task index,machine ID,event type,user,scheduling class,priority,"
-    "CPU request,memory request,disk request,different machines restriction"
-).split(",")
+USAGE = [
+    "start time",
+    "end time",
+    "job ID",
+    "task index",
+    "machine ID",
+    "CPU rate",
+    "canonical memory usage",
+    "assigned memory usage",
+    "unmapped page cache",
+    "total page cache",
+    "maximum memory usage",
+    "disk I/O time",
+    "local disk space usage",
+    "maximum CPU rate",
+    "maximum disk IO time",
+    "cycles per instruction",
+    "memory accesses per instruction",
+    "sample portion",
+    "aggregation type",
+    "sampled CPU usage",
+]
+EVENTS = [
+    "time",
+    "missing info",
+    "job ID",
+    "task index",
+    "machine ID",
+    "event type",
+    "user",
+    "scheduling class",
+    "priority",
+    "CPU request",
+    "memory request",
+    "disk request",
+    "different machines restriction",
+]
 _METRICS = USAGE[5:17]  # The twelve that the paper uses.
 _USED = {"cpu": "CPU rate", "memory": "canonical memory usage", "disk": "local disk space usage"}
 _TASK = ["jobid", "taskindex"]

@@ -17,11 +17,16 @@ def add_note(
     """Count rows that a reader acted on; `ids` has one trace id, or other place, for each."""
     if not len(ids):
         return
-    distinct = sorted(map(str, set(ids)))
+    distinct = sorted(map(str, pd.Series(ids).unique().tolist()))
     note = {"action": action, "reason": reason, "spans": len(ids), "traces": len(distinct)}
-    frame.attrs.setdefault(_KEY, []).append(note | {"examples": distinct[:EXAMPLES]})
+    add_notes(frame, [note | {"examples": distinct[:EXAMPLES]}])
     if action == "left out":
         warn(f"{len(ids):,} left out: {reason}. See {listed(distinct, EXAMPLES)}.")
+
+
+def add_notes(frame: pd.DataFrame, notes: list[dict[str, Any]]) -> None:
+    """Attach notes that are already made."""
+    frame.attrs.setdefault(_KEY, []).extend(notes)
 
 
 def notes_of(frame: pd.DataFrame) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import glob
 import gzip
+import io
 import os
 import tarfile
 import zlib
@@ -122,12 +123,12 @@ class _Meter:
 
     def read(self, name: str, content: IO[bytes]) -> bytes:
         stream = gzip.GzipFile(fileobj=content) if name.lower().endswith(".gz") else content
-        blocks, begin = [], self.unpacked
+        whole, begin = io.BytesIO(), self.unpacked
         while block := stream.read(_BLOCK_BYTES):
-            blocks.append(block)
+            whole.write(block)
             self.count(name, len(block))
             _check_size(name, self.unpacked - begin)
-        return b"".join(blocks)
+        return whole.getvalue()
 
     def count(self, name: str, size: int) -> None:
         self.unpacked += size

@@ -1,0 +1,1 @@
+"""Plots, as scikit-learn has them: a `from_...` method computes and draws, and `plot` redraws."""
