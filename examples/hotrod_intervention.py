@@ -37,5 +37,6 @@ measured = {
 print(f"With a {BEFORE_MS} ms database the mean was {model.what_if().loc[API, 'mean_ms']:.0f} ms.")
 for name, value in measured.items():
     print(
-        f"{name}: predicted {predicted[name]:.0f}, measured {value:.0f} ({predicted[name] / value - 1:+.1%})"
+        f"{name}: predicted {predicted[name]:.0f}, measured {value:.0f} "
+        f"({predicted[name] / value - 1:+.1%})"
     )

@@ -3,8 +3,8 @@
     python examples/benchmarks/closed_loop.py
 
 Load follows the CPU of a real Google job, stretched from five minutes to one by interpolation. The
-models train on one day under an HPA whose target changes hourly, and run for six hours of another. The
-HPA gets, with hindsight, its best target for each comparison.
+models train on one day under an HPA with hourly targets, and run for six hours of another.
+The HPA gets, with hindsight, its best target for each comparison.
 """
 
 from collections import deque
@@ -26,7 +26,7 @@ SCORES = ["replica-minutes", "minutes in breach"]
 
 
 class HPA:
-    """Ignores deviations within 10%, at most doubles, and holds its highest advice for 5 minutes."""
+    """Ignores deviations within 10%, at most doubles, and holds its highest for 5 minutes."""
 
     def __init__(self, target) -> None:
         self.target, self.recent = target, deque(maxlen=5)

@@ -68,9 +68,11 @@ if __name__ == "__main__":
         - 1
     )
     print(
-        f"{shards!r}: {shards.report.spans_read:,} spans, {shards.report.traces_kept:,} traces, {seconds:.0f} s"
+        f"{shards!r}: {shards.report.spans_read:,} spans, {shards.report.traces_kept:,} traces, "
+        f"{seconds:.0f} s"
     )
     print(
-        f"Workers' peak GB: {[round(peak, 2) for peak in peaks.values()]}; restarted: {len(set(peaks) - before)}"
+        f"Workers' peak GB: {[round(peak, 2) for peak in peaks.values()]}; restarted: "
+        f"{len(set(peaks) - before)}"
     )
     print(f"The mean is at most {abs(off).max():.1%} from the truth.")

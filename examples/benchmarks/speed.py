@@ -219,7 +219,8 @@ def process(data: Path, folder: Path) -> None:
         python(f"import fastpert as fp; fp.load({str(folder / 'model')!r}).what_if()", True),
         libraries,
     )
-    first_fit = "import fastpert as fp; fp.FastPERTRegressor().fit(fp.TracePERTGraph(progress=False).build(*fp.datasets.load_hotrod()))"
+    traces = "fp.TracePERTGraph(progress=False).build(*fp.datasets.load_hotrod())"
+    first_fit = f"import fastpert as fp; fp.FastPERTRegressor().fit({traces})"
     case("first build and fit, nothing compiled", python(first_fit, True), repeats=1)
     case("first build and fit, compiled before", python(first_fit, True))
 

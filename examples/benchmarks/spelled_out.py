@@ -1,4 +1,4 @@
-"""The paper's method as it reads: a graph and path matrix per trace, and a LightGBM row per task."""
+"""The paper's method as it reads: a graph and path matrix per trace, and a row per task."""
 
 from collections import defaultdict
 

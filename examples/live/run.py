@@ -32,9 +32,15 @@ step = "4s"
 prometheus.url = "{prometheus}"
 jaeger.url = "{jaeger}"
 slo."{api}".ms = {slo}
-train = {{ metrics = "10min", traces = "10min", services = ["web"], forecaster = "last", horizon = 1 }}
 serve = {{ port = {port}, every = "2s" }}
 guards = {{ calm = "6s", quantile = 0.5 }}
+
+[train]
+metrics = "10min"
+traces = "10min"
+services = ["web"]
+forecaster = "last"
+horizon = 1
 
 [queries]
 cpu = "rate(shop_busy_seconds_total[4s]) / avg_over_time(shop_workers[4s])"

@@ -92,16 +92,19 @@ def test_prometheus_scrapes_the_controller_and_the_manifests_query_is_one_series
         "serve",
         str(folder / "config.toml"),
     ]
-    with servers.prometheus(folder, ports[0], scrape=ports[1:]) as url:
-        with servers.running(*command, ready=f"http://127.0.0.1:{ports[1]}/metrics") as process:
-            result = eventually(
-                lambda: httpx.get(f"{url}/api/v1/query", params={"query": query}).json()["data"][
-                    "result"
-                ]
-            )
-            page = httpx.get(f"http://127.0.0.1:{ports[1]}/metrics").text
-            process.send_signal(signal.SIGTERM)
-            assert process.wait(20) == 0
+    address = f"http://127.0.0.1:{ports[1]}/metrics"
+    with (
+        servers.prometheus(folder, ports[0], scrape=ports[1:]) as url,
+        servers.running(*command, ready=address) as process,
+    ):
+        result = eventually(
+            lambda: httpx.get(f"{url}/api/v1/query", params={"query": query}).json()["data"][
+                "result"
+            ]
+        )
+        page = httpx.get(address).text
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(20) == 0
     assert len(result) == 1
     assert math.isfinite(value := float(result[0]["value"][1])) and value >= 1
     assert 'fastpert_forecast_rate{horizon="180",service="cart"}' in page

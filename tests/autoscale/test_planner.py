@@ -135,9 +135,9 @@ def test_a_plan_escapes_names(db_model):
 
 
 def test_bad_requests_are_explained(db_model):
-    with pytest.raises(fp.InputError, match="'pay'.*'web get'"):
+    with pytest.raises(fp.InputError, match=r"'pay'.*'web get'"):
         fp.ReplicaPlanner(db_model, {"pay": fp.SLO(5)})
-    with pytest.raises(fp.InputError, match="p95 is 0.95"):
+    with pytest.raises(fp.InputError, match=r"p95 is 0\.95"):
         fp.SLO(200, 95)
     with pytest.raises(fp.InputError, match="load="):
         plan(db_model, 50, load={"nobody": 2})

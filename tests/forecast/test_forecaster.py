@@ -285,7 +285,8 @@ class NoTorch:
             raise ModuleNotFoundError(name)
 {first}
 import fastpert as fp, numpy as np, pandas as pd
-frame = pd.DataFrame({{"time": pd.date_range("2024", periods=200, freq="min"), "efficiency": np.sin(range(200))}})
+time = pd.date_range("2024", periods=200, freq="min")
+frame = pd.DataFrame({{"time": time, "efficiency": np.sin(range(200))}})
 for name in ("auto", "lstm"):
     print(len(fp.SLOForecaster(name, epochs=1).fit(frame).predict(frame)))
 """

@@ -201,7 +201,7 @@ class Advisor:
         self, state: pd.DataFrame, now: pd.Timestamp, measured: Mapping[str, float]
     ) -> dict[str, str]:
         """Return the services that the model's own condition keeps from being scaled down."""
-        fitted, holds = self.planner.model._fitted(), {}
+        fitted, holds = self.planner.model._fitted(), dict[str, str]()
         for api, predicted in self.planner.latency(state).items() if measured else ():
             if np.isfinite(measured.get(api, np.nan)) and predicted > 0:
                 _update(self.latency_error, api, measured[api] / predicted - 1)

@@ -141,9 +141,10 @@ class Controller:
         return [stat and (stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
 
     def _load(self) -> tuple[Any, SLOForecaster]:
-        models, asked = [], self.config.all_queries
+        models, asked = list[Any](), self.config.all_queries
         for path, kind in zip(self._paths, (FastPERTRegressor, SLOForecaster), strict=True):
-            if not path.exists() or not isinstance(model := load(path), kind):
+            model: Any = load(path) if path.exists() else None
+            if type(model).__name__ != kind.__name__:
                 raise InputError(
                     f"{path} holds no {kind.__name__}. Run: fastpert train CONFIG.toml"
                 )

@@ -106,12 +106,14 @@ class Client:
                 problem = f"{type(error).__name__}: {error}"
                 if "CERTIFICATE_VERIFY_FAILED" in problem:
                     raise ServerError(
-                        f"{self.url} has a certificate that isn't trusted. Give its authority's file as verify=."
+                        f"{self.url} has a certificate that isn't trusted. Give its authority's "
+                        "file as verify=."
                     ) from None
                 continue
             if reply.status in (401, 403):
                 raise ServerError(
-                    f"{self.url} refuses the credentials (HTTP {reply.status}). Check the token, user and tenant."
+                    f"{self.url} refuses the credentials (HTTP {reply.status}). Check the token, "
+                    "user and tenant."
                 )
             if reply.status not in _PASSING:
                 return reply

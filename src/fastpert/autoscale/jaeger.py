@@ -96,7 +96,8 @@ class Jaeger(Client):
         )
         if cut_short:
             warn(
-                f"Over {page} traces start at once, for {cut_short[0]}, so some are missing. Raise page=."
+                f"Over {page} traces start at once, for {cut_short[0]}, so some are missing. "
+                "Raise page=."
             )
         return table
 

@@ -45,34 +45,44 @@ def kubernetes_queries(
         raise InputError(
             f"requests={requests!r} is not a metric's name. For more, write the query yourself."
         )
-    span = f"[{max(1, round(duration_of('window', window).total_seconds()))}s]"
+    span = f"{max(1, round(duration_of('window', window).total_seconds()))}s"
     inside = f"namespace={quoted(namespace)}"
     # The series without a container, and the pause container's, would count a pod twice.
     left_out = "|".join(["", "POD", *map(re.escape, sidecars)])
     own = f"{inside},container!~{quoted(left_out)}"
-
-    def owners(metric: str, by: str, kinds: str, label: str) -> str:
-        series = f'{metric}{{{inside},owner_kind=~"{kinds}"}}'
-        return f'max by ({by}, {label}) (label_replace({series}, "{label}", "$1", "owner_name", "(.*)"))'
-
-    workload = (
-        f"max by (pod, service) ({owners('kube_pod_owner', 'pod', 'ReplicaSet', 'replicaset')}"
-        f" * on (replicaset) group_left (service) {owners('kube_replicaset_owner', 'replicaset', 'Deployment|Rollout', 'service')}"
-        f" or {owners('kube_pod_owner', 'pod', 'StatefulSet|DaemonSet', 'service')})"
-    )
     ready = f'kube_pod_status_ready{{{inside},condition="true"}}'
-    warm = f"(max by (pod) (min_over_time({ready}{span}) and {ready} and {ready} offset {span[1:-1]}) == 1)"
+    throughout = f"min_over_time({ready}[{span}]) and {ready} and {ready} offset {span}"
+    warm = f"(max by (pod) ({throughout}) == 1)"
     live = f'(max by (pod) (kube_pod_status_phase{{{inside},phase=~"Pending|Running"}}) == 1)'
 
     def by_service(per_pod: str) -> str:
-        return f"sum by (service) ({per_pod} * on (pod) group_left (service) {workload})"
+        return f"sum by (service) ({per_pod} * on (pod) group_left (service) {_workloads(inside)})"
 
-    # After a restart, a container's old and new series overlap.
-    used = f"sum by (pod) (max by (pod, container) (rate(container_cpu_usage_seconds_total{{{own}}}{span})))"
-    asked = f'sum by (pod) (max by (pod, container) (kube_pod_container_resource_requests{{{own},resource="cpu"}}))'
+    def of_warm_pods(per_container: str) -> str:
+        # After a restart, a container's old and new series overlap.
+        per_pod = f"sum by (pod) (max by (pod, container) ({per_container}))"
+        return by_service(f"({per_pod} and on (pod) {warm})")
+
+    used = of_warm_pods(f"rate(container_cpu_usage_seconds_total{{{own}}}[{span}])")
+    asked = of_warm_pods(f'kube_pod_container_resource_requests{{{own},resource="cpu"}}')
     return {
-        "cpu": f"{by_service(f'({used} and on (pod) {warm})')} / {by_service(f'({asked} and on (pod) {warm})')}",
-        "rate": by_service(f"sum by (pod) (rate({requests}{{{inside}}}{span}))"),
+        "cpu": f"{used} / {asked}",
+        "rate": by_service(f"sum by (pod) (rate({requests}{{{inside}}}[{span}]))"),
         "replicas": by_service(warm),
         "pending": by_service(f"({live} unless {warm} or {live} * 0)"),
     }
+
+
+def _workloads(inside: str) -> str:
+    """Return a series of 1 for each pod, with its workload as `service`."""
+
+    def owners(of: str, kinds: str, label: str) -> str:
+        series = f'kube_{of}_owner{{{inside},owner_kind=~"{kinds}"}}'
+        named = f'label_replace({series}, "{label}", "$1", "owner_name", "(.*)")'
+        return f"max by ({of}, {label}) ({named})"  # Owner series can be there twice.
+
+    in_sets = owners("pod", "ReplicaSet", "replicaset")
+    sets = owners("replicaset", "Deployment|Rollout", "service")
+    direct = owners("pod", "StatefulSet|DaemonSet", "service")
+    deployed = f"{in_sets} * on (replicaset) group_left (service) {sets}"
+    return f"max by (pod, service) ({deployed} or {direct})"

@@ -52,7 +52,8 @@ class ReplicaPlanner:
         fitted = self.model._fitted()
         if (unknown := [api for api in self.slos if api not in fitted.apis]) or not self.slos:
             raise InputError(
-                f"The SLOs name {listed(unknown)}, but the model's APIs are {listed(fitted.apis, 20)}."
+                f"The SLOs name {listed(unknown)}, but the model's APIs are "
+                f"{listed(fitted.apis, 20)}."
             )
         if not all(isinstance(slo, SLO) for slo in self.slos.values()):
             raise InputError("Give each SLO as fp.SLO(ms=200, quantile=0.95).")
@@ -185,7 +186,8 @@ class ReplicaPlanner:
 
     def _reason(self, impossible: list[Target], crowding: Floats) -> str:
         return "; ".join(
-            f"{target.api!r} takes {target.latency(crowding)[0]:.4g} ms with the most replicas that "
+            f"{target.api!r} takes {target.latency(crowding)[0]:.4g} ms with the most replicas "
+            "that "
             f"help or are allowed, which with the margin misses its {target.slo.ms:g} ms; the "
             f"largest part is in {target.slowest_service(crowding[:, 0])!r}"
             for target in impossible
@@ -224,7 +226,8 @@ def _holds(
 
 def _options(outlook: Outlook, services: pd.DataFrame) -> tuple[list[Ints], Any]:
     """Return each service's counts worth trying, and whether the evidence cut off lower ones."""
-    sensors, column, options, limited = outlook.fitted.sensors, outlook.column, [], []
+    sensors, column = outlook.fitted.sensors, outlook.column
+    options, limited = list[Ints](), list[bool]()
     for service in services.itertuples():
         if service.held:
             options, limited = [*options, np.array([service.scaled])], [*limited, False]
@@ -238,7 +241,7 @@ def _options(outlook: Outlook, services: pd.DataFrame) -> tuple[list[Ints], Any]
         counts = (
             np.arange(ends[0], ends[1] + 1)
             if ends[1] - ends[0] < _MOST_OPTIONS
-            else np.geomspace(*ends, _MOST_OPTIONS)
+            else np.geomspace(ends[0], ends[1], _MOST_OPTIONS)
         )
         counts, place = np.unique(counts.round().astype(np.int64)), np.array([service.place])
         thin = sensors.evidence(place, outlook.at(place, service.before / counts[None]))[1][
@@ -269,7 +272,7 @@ def _plan(
     )
     everyone, place = np.arange(len(crowding)), services["place"].to_numpy()
     readings = outlook.at(everyone, crowding[:, 1:])
-    thin = outlook.fitted.sensors.evidence(everyone, readings)[1].any(axis=(1, 2))
+    thin = outlook.fitted.sensors.evidence(everyone, readings)[1]
     latency = pd.DataFrame(
         [
             (

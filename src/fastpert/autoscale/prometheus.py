@@ -107,7 +107,8 @@ class Prometheus(Client):
                 continue
             if not set(keys) <= set(rows.columns) or rows.duplicated(list(keys)).any():
                 raise InputError(
-                    f"The query for {name!r} must give one series for each {listed(list(keys)[1:])}, but "
+                    f"The query for {name!r} must give one series for each "
+                    f"{listed(list(keys)[1:])}, but "
                     f"its labels are {listed(rows.columns[2:])}. Wrap it in sum by ({label}) (...)."
                 )
             columns[name] = rows.set_index(list(keys))["value"]
@@ -140,7 +141,8 @@ class Prometheus(Client):
             answer = msgspec.json.decode(reply.body, type=_Answer)
         except msgspec.DecodeError:
             raise ServerError(
-                f"{self.url} doesn't answer as Prometheus does (HTTP {reply.status}: {reply.excerpt})."
+                f"{self.url} doesn't answer as Prometheus does (HTTP {reply.status}: "
+                f"{reply.excerpt})."
             ) from None
         if "too many samples" in answer.error and last > first:
             middle = first + (last - first) // stride // 2 * stride

@@ -40,7 +40,8 @@ class Search:
 
     def cheapest(self, start: Ints) -> Ints:
         """Return the option of each service."""
-        found, choice, cuts, bounds = [], start, [], []
+        found: list[Ints] = []
+        choice, cuts, bounds = start, [], []
         tables = [self._work_table(constraint) for constraint in self.constraints]
         for _ in range(_ROUNDS):
             for i, (places, work) in enumerate(tables):

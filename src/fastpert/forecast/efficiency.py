@@ -50,7 +50,8 @@ def efficiency(usage: pd.DataFrame, weights: Mapping[str, float] | None = None) 
     }:
         counts = ", ".join(f"{name} in {count:,}" for name, count in lacking.items())
         warn(
-            f"Of {len(usage):,} rows, some lack an allocation or a use, and leave that resource out: {counts}."
+            f"Of {len(usage):,} rows, some lack an allocation or a use, and leave that resource "
+            f"out: {counts}."
         )
     paired = [f"{name}_{part}" for name in resources for part in ("used", "allocated")]
     tasks = usage.drop(columns=[*paired, "efficiency"], errors="ignore")

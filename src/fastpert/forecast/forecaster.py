@@ -11,7 +11,7 @@ from fastpert._estimator import Estimator
 from fastpert._progress import progress_bar
 from fastpert._quantiles import check_quantiles, quantile_name
 from fastpert.errors import InputError, check_choice, listed, warn
-from fastpert.forecast.fitted import RECORD_STEPS, FittedForecast, Forecasts
+from fastpert.forecast.fitted import RECORD_STEPS, FittedForecast
 from fastpert.forecast.fitting import fit_frame
 from fastpert.forecast.grid import Grid, make_grid
 from fastpert.forecast.models import Session
@@ -22,8 +22,13 @@ from fastpert.tables.checks import time_column
 from fastpert.tables.series import check_series
 from fastpert.tables.times import moments
 
-_PAPER = {"scaling": "minmax", "loss": "mae", "trust": False, "validation_fraction": 0.25}
-_TABLES = {
+_PAPER: dict[str, Any] = {
+    "scaling": "minmax",
+    "loss": "mae",
+    "trust": False,
+    "validation_fraction": 0.25,
+}
+_TABLES: dict[str, dict[str, Any]] = {
     "lstm": {
         "units": 50,
         "layers": 1,
@@ -294,11 +299,7 @@ class SLOForecaster(Estimator):
     ) -> pd.DataFrame:
         fitted = self._fitted()
         horizon, series = fitted.lengths.horizon, names[grid.series_of(origins)]
-        forecasts = (
-            fitted.forecast(grid, origins, self.device)
-            if len(origins)
-            else Forecasts(*np.zeros((2, 0, horizon)), np.zeros(0))
-        )
+        forecasts = fitted.forecast(grid, origins, self.device)
         status, reason = statuses(grid, origins, fitted.lengths, forecasts.trust, now)
         stale, repeats = status == "stale", (status == "stale") | (status == "short")
         forecasts.point[repeats], forecasts.trust[repeats] = (

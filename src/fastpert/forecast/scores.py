@@ -60,15 +60,15 @@ def forecast_errors(backtest: pd.DataFrame, by_series: bool = False) -> pd.DataF
     table = table.join(means.filter(["coverage"]))
     pairs, reach = backtest[["forecast", "actual"]].to_numpy(), _LAGS + int(backtest["step"].max())
     table["lag"] = pd.Series(
-        {key: _lag(*pairs[rows].T, reach) for key, rows in grouped.indices.items()}
+        {key: _lag(pairs[rows], reach) for key, rows in grouped.indices.items()}
     )
     if not by_series:
         table = table.groupby("step").agg(dict.fromkeys(table.columns, "mean") | {"lag": "median"})
     return table.assign(skill=1 - np.exp(table["skill"]))
 
 
-def _lag(forecast: Any, actual: Any, reach: int) -> float:
-    forecast, actual = forecast - forecast.mean(), actual - actual.mean()
+def _lag(pairs: Any, reach: int) -> float:
+    forecast, actual = (pairs - pairs.mean(axis=0)).T
     if not (forecast.any() and actual.any()):
         return np.nan
     return float(np.correlate(np.pad(forecast, reach), actual, "valid").argmax() - reach)

@@ -49,7 +49,9 @@ def resolve(params: dict[str, Any]) -> Settings:
     if params["model"] not in NEURAL and (params["scaling"], params["loss"]) != ("window", "mse"):
         raise InputError("scaling= and loss= are for the 'lstm' and 'transformer' models only.")
     defaults = _COMMON | _DEFAULTS.get(params["model"], {})
-    values = params | {name: value for name, value in defaults.items() if params[name] is None}
+    values: dict[str, Any] = params | {
+        name: value for name, value in defaults.items() if params[name] is None
+    }
     counts = (
         "units",
         "layers",
@@ -73,8 +75,4 @@ def resolve(params: dict[str, Any]) -> Settings:
     ):
         raise InputError("units must be a multiple of heads, unless head_size is given.")
     values["random_state"] = seed_of(values["random_state"])
-    plain = {
-        name: getattr(values[name], "item", lambda n=name: values[n])()
-        for name in Settings.__dataclass_fields__
-    }
-    return Settings(**plain)
+    return Settings(**{name: values[name] for name in Settings.__dataclass_fields__})

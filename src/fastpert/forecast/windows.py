@@ -61,7 +61,7 @@ class Windows:
         return scale, *(
             np.multiply(x, inverse, out=np.empty(x.shape, np.float32), casting="same_kind")
             for x in (past, changes)
-        )  # type: ignore[return-value]
+        )
 
     @property
     def scale(self) -> Floats:

@@ -96,7 +96,7 @@ def _lay_out(
     for i in spans:
         v, now, own = place[i], begin[i], np.int64(name[i]) << (NAME_BITS + 3)
         cuts = first_event[i + 1] - first_event[i]
-        sole = 0  # If this is a client span, its server's part of a key.
+        sole = np.int64(0)  # If this is a client span, its server's part of a key.
         for event in range(first_event[i], first_event[i + 1]):
             call, ends = (code[event] & (_INSTANT - 1)) >> 1, code[event] & 1
             remote, target = service[call] != service[i], (np.int64(name[call]) + 1) << 3

@@ -4,7 +4,7 @@ Dask moves one compressed parcel per file and partition far faster than it moves
 """
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from fastpert.tables.frames import join_frames
 from fastpert.tables.notes import add_notes, notes_of
 from fastpert.tables.sheets import CODED_TEXT
 from fastpert.tables.sources import read_files
-from fastpert.tables.spans import hash_ids, id_array
+from fastpert.tables.spans import hash_ids
 
 Reader = Callable[..., pd.DataFrame]
 
@@ -30,41 +30,26 @@ def partition_of(ids: pa.ChunkedArray, partitions: int, share: float) -> Ints:
 
 
 def pack(paths: list[str], reader: Reader, partitions: int, share: float) -> pd.DataFrame:
-    """Read some files into rows of `partition` and `parcel`. Partition 0 gets the reader's notes."""
+    """Read some files into rows of `partition` and `parcel`. The reader's notes go to the first."""
     parcels = []
+    for table, key, notes in _tables(paths, reader):
+        table = _without_long_dictionaries(table.combine_chunks(), len(table) // partitions)
+        places = split_by(partition_of(table[key], partitions, share), partitions)
+        for partition, rows in enumerate(places):
+            parcel = (_compressed(table.take(rows)), None if partition else notes)
+            parcels.append((partition, pickle.dumps(parcel)))
+    frame = pd.DataFrame(parcels, columns=["partition", "parcel"])
+    return frame.astype({"partition": np.int64, "parcel": object})
+
+
+def _tables(paths: list[str], reader: Reader) -> Iterator[tuple[pa.Table, str, Any]]:
+    """Yield tables of rows, each with the name of its trace ids and its reader's notes."""
     if reader is read_alibaba:  # Its rows can be related only once their trace is together.
-        parts = (
-            (rows.table, "traceid", rows[1:])
-            for rows in map(read_call_rows, read_files(paths, (".csv",), False))
-        )
+        for rows in map(read_call_rows, read_files(paths, (".csv",), progress=False)):
+            yield rows.table, "traceid", rows[1:]
     else:
         spans = reader(paths)
-        parts = iter(
-            [
-                (
-                    pa.Table.from_pandas(
-                        spans.assign(trace_id=id_array(spans["trace_id"]).to_pandas().array),
-                        preserve_index=False,
-                    ),
-                    "trace_id",
-                    notes_of(spans),
-                )
-            ]
-        )  # type: ignore[assignment]
-    for table, key, notes in parts:
-        table = _without_long_dictionaries(table.combine_chunks(), len(table) // partitions)
-        for partition, rows in enumerate(
-            split_by(partition_of(table[key], partitions, share), partitions)
-        ):
-            parcels.append(
-                (
-                    partition,
-                    pickle.dumps((_compressed(table.take(rows)), None if partition else notes)),
-                )
-            )
-    return pd.DataFrame(parcels, columns=["partition", "parcel"]).astype(
-        {"partition": np.int64, "parcel": object}
-    )
+        yield pa.Table.from_pandas(spans, preserve_index=False), "trace_id", notes_of(spans)
 
 
 def unpack(parcels: pd.DataFrame, reader: Reader) -> pd.DataFrame:

@@ -133,10 +133,11 @@ def merge_reports(reports: Sequence[Report]) -> Report:
 
     parts = pd.concat([report.coverage for report in reports])
     sums = parts.assign(share=parts["share"] * parts["requests"]).groupby(level=0).sum()
-    counts = ("spans_read", "spans_kept", "traces_read", "traces_kept", "failed")
+    names = ("spans_read", "spans_kept", "traces_read", "traces_kept", "failed")
+    counts: dict[str, Any] = {name: sum(getattr(r, name) for r in reports) for name in names}
     return replace(
         reports[0],
-        **{name: sum(getattr(report, name) for report in reports) for name in counts},
+        **counts,
         left_out=tallies("left_out"),
         repaired=tallies("repaired"),
         coverage=sums.assign(share=sums["share"] / sums["requests"]),

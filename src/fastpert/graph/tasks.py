@@ -1,7 +1,6 @@
 """Task DAGs in flat arrays, and the weights of their paths."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -9,8 +8,7 @@ from scipy import sparse
 
 from fastpert._arrays import Array, Bools, Floats, Ints, offsets_of, ranges, scramble
 from fastpert._kernels import kernel
-
-Paths: TypeAlias = Literal["all", "entry", "critical"]
+from fastpert.errors import check_choice
 
 # A task ends at a call's start, at a call's end, or at the end of its own span.
 STAGES = ("before call", "waiting", "last")
@@ -81,12 +79,13 @@ class Tasks:
         same = np.array_equal(codes, np.arange(len(codes)))
         return replace(self, kind=self.kind if same else codes[self.kind], kinds=kinds)
 
-    def weights(self, paths: Paths = "all") -> Floats:
+    def weights(self, paths: str = "all") -> Floats:
         """Return each task's weight, so that a trace's weighted delays sum to its latency.
 
         "all" is the share of source-to-sink paths through the task, S[src,v] S[v,snk] / S[src,snk].
         "entry" is 1 on the root span's tasks, and "critical" on the path that set the latency.
         """
+        check_choice("paths", paths, ("all", "entry", "critical"))
         if paths == "critical":
             return (self.flags & CRITICAL > 0).astype(np.float64)
         weights = np.zeros(len(self.kind))

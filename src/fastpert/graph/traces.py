@@ -78,9 +78,10 @@ class Traces:
     def graph(self, trace_id: Any) -> "nx.DiGraph":
         """Return one request's PERT graph.
 
-        Nodes have `service`, `operation`, `span` (a number), `stage`, `start_ms`, `delay_ms`, `weight` (their share
-        of all paths) and `critical`. The graph has `source`, `sink`, `api` and `latency_ms`.
-        Edges between a span's calls are inferred from their order in time.
+        Nodes have `service`, `operation`, `span` (a number), `stage`, `start_ms`, `delay_ms`,
+        `weight` (their share of all paths) and `critical`. The graph has `source`, `sink`, `api`
+        and `latency_ms`. Edges between a span's calls are inferred from their order
+        in time.
         """
         import networkx as nx
 

@@ -53,7 +53,7 @@ def boost(
         gradient, curvature = train.loss.derivatives(score)
         return gradient * (len(score) / total), curvature * (len(score) / total)
 
-    params = settings | {
+    params: dict[str, Any] = settings | {
         "objective": "none",
         "metric": "none",
         "learning_rate": method.learning_rate,

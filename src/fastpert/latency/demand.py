@@ -16,7 +16,7 @@ def unloaded_services(metrics: Metrics, utilization: str | None) -> list[str]:
     Work is utilisation summed over instances, or times a `replicas` column: a service that is
     being scaled has a flat utilisation though its work does follow.
     """
-    if "rate" not in metrics.values or utilization not in metrics.values or utilization == "rate":
+    if utilization is None or len({"rate", utilization} & set(metrics.values)) < 2:
         return []
     service = owners(metrics.first_series)[owners(metrics.first_sample)]
     work = metrics.values[utilization] * metrics.values.get("replicas", 1)

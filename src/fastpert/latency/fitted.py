@@ -143,8 +143,8 @@ class View:
     @cached_property
     def touches(self) -> sparse.csr_array:
         """APIs by services: non-zero where the service's metrics bear on the API."""
-        seen = sum(summing(side, len(self.services)) for side in self._sides.T)
-        return sparse.csr_array(self.replay.count @ seen.T).sorted_indices()  # type: ignore[attr-defined]
+        seen: Any = sum(summing(side, len(self.services)) for side in self._sides.T)
+        return sparse.csr_array(self.replay.count @ seen.T).sorted_indices()
 
     def slowdowns(self, readings: Floats, factors: Floats | None = None) -> Floats:
         """Return kinds by states."""
@@ -152,7 +152,7 @@ class View:
         return slowdowns if factors is None else slowdowns * factors
 
     def missing(self, readings: Floats) -> Bools:
-        """Return services by states: had metrics in training, and lacks the ones that matter now."""
+        """Return services by states: had metrics in training, and now lacks those that matter."""
         sensors = self.fitted.sensors
         expected = ~np.isnan(sensors.mean[self.services])[:, :, None]
         expected[sensors.borrowed[self.services]] = False
@@ -164,9 +164,7 @@ class View:
         self, readings: Floats, slowdowns: Floats, factors: Floats | None = None
     ) -> Floats:
         """Return states by APIs by sorted draws of latency. `slowdowns` include the `factors`."""
-        read = np.append(
-            ~np.isnan(readings).all(axis=1), np.zeros((1, readings.shape[2]), bool), axis=0
-        )
+        read = np.pad(~np.isnan(readings).all(axis=1), ((0, 1), (0, 0)))
         # Kinds without a reading replay as recorded, and so keep the variety of training's states.
         # Those that never had metrics met no slowdown, so either way is the same for them.
         set_by_state = read[self._sides].any(axis=1) | ~self._measured[:, None]
@@ -189,7 +187,7 @@ class View:
     @cached_property
     def _measured(self) -> Bools:
         had = np.append(~np.isnan(self.fitted.sensors.mean[self.services]).all(axis=1), False)
-        return had[self._sides].any(axis=1) | (self.fitted.trees is not None)
+        return np.asarray(had[self._sides].any(axis=1) | (self.fitted.trees is not None))
 
     @cached_property
     def _usual_slowdowns(self) -> Floats:

@@ -66,7 +66,7 @@ def resolve(params: dict[str, Any], metrics: Metrics) -> Method:
     load = _names(LOAD if params["load"] is None else params["load"])
     if params["load"] is not None and (unknown := set(load) - set(features)):
         raise InputError(f"load= names {listed(unknown)}, but the features are {listed(features)}.")
-    resolved = {
+    resolved: dict[str, Any] = {
         "features": features,
         "load": tuple(name for name in load if name in features),
         "summaries": _names(params["summaries"]),
@@ -84,13 +84,15 @@ def _features(asked: Sequence[str] | None, metrics: Metrics) -> tuple[str, ...]:
     if asked is not None:
         if missing := [name for name in _names(asked) if name not in have]:
             raise InputError(
-                f"features= names {listed(missing)}, but the traces' metrics are {listed(have, 30)}."
+                f"features= names {listed(missing)}, but the traces' metrics are "
+                f"{listed(have, 30)}."
             )
         return _names(asked)
     features = tuple(name for name in STANDARD if name in have)
     if have and not features:
         raise InputError(
-            f"The metrics have none of the usual names ({listed(STANDARD)}), but {listed(have, 30)}. "
+            f"The metrics have none of the usual names ({listed(STANDARD)}), but "
+            f"{listed(have, 30)}. "
             "Rename them with read_metrics(columns=...), or choose with features=. Leave out "
             "response times, which would leak the target."
         )

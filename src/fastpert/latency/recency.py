@@ -43,7 +43,9 @@ def best_half_life(summary: Summary, rows: Rows, slowdown: Floats) -> float | No
         values_at(by_api @ summary.path_delay, *at), values_at(by_api @ count, *at)
     )
     met = slowdown[rows.of_entries(count, interval)]
-    expected = size * ratio(*(with_data(count, x).sum(axis=1) for x in (share * met, share)), 1.0)
+    expected = size * ratio(
+        with_data(count, share * met).sum(axis=1), with_data(count, share).sum(axis=1), 1.0
+    )
     spent = (
         groups["latency"].to_numpy()
         * ratio(by_api @ size, by_api @ groups["latency"].to_numpy())[api]

@@ -22,7 +22,7 @@ from fastpert.latency.requests import check_traces
 from fastpert.latency.states import Slowdown, State
 from fastpert.latency.summary import Summary, counted, merge, summarise
 
-_PAPER = {
+_PAPER: dict[str, Any] = {
     "loss": "squared",
     "paths": "all",
     "task_weight": 4e-4,

@@ -61,7 +61,7 @@ class Replay:
         )
 
     def _sample(self, drawn: Ints) -> tuple[Tasks, Floats, Ints, Ints]:
-        """Return distinct drawn traces, the slowdowns that they met, their columns, and the draws."""
+        """Return distinct drawn traces, the slowdowns they met, their columns and the draws."""
         traces, place = np.unique(drawn, return_inverse=True)
         tasks = self.traffic.tasks.take(traces)
         column = np.full(len(tasks.kinds), -1, np.int32)

@@ -169,7 +169,7 @@ def own_graph_means(fitted: Fitted, traces: Traces) -> Floats:
         tasks.weights(method.paths)
         if method.paths in ("all", "entry")
         else tasks.longest_path(delay)
-    )  # type: ignore[arg-type]
+    )
     return tasks.total(weights * delay)
 
 

@@ -127,7 +127,7 @@ class Sensors:
 
 
 def _knots(values: Floats, bent: Floats) -> Ints:
-    """Choose among sorted readings: evenly by rank, evenly in `bent`, and around the widest hole."""
+    """Choose among sorted readings: evenly by rank and in `bent`, and around the widest hole."""
     by_rank = np.linspace(0, len(values) - 1, _RANK_KNOTS).round().astype(int)
     levels = np.linspace(bent[0], bent[-1], KNOTS - _RANK_KNOTS)[1:-1]
     above = np.searchsorted(bent, levels).clip(max=len(values) - 1)

@@ -1,5 +1,7 @@
 """The start score: which metrics carry any signal, and a straight line for each that does."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -33,7 +35,7 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, seed: int) -> Bools:
         return np.ones(columns, bool)
     cells = len(rows.readings)
     spent, expected = (
-        sum(np.bincount(cell, rows.count * delay, cells) for cell in rows.cell.T)
+        np.sum([np.bincount(cell, rows.count * delay, cells) for cell in rows.cell.T], axis=0)
         for delay in (rows.delay, usual[rows.kind])
     )
     measured = ~np.isnan(rows.readings).all(axis=1)
@@ -122,22 +124,20 @@ def fit_slopes(
     borrowed = np.zeros((unit.max() + 1, 1), bool)
     borrowed[unit, 0] = sensors.borrowed[rows.side_service[:, 0]]
     doubt = doubt * np.where(borrowed & main, 10, 1)
-    shared, noise = _ridge(*pooled, prior * ~borrowed, doubt, load)
-    return _ridge(gram, moment, variance, intervals, shared[unit], doubt[unit] * _KIND_DOUBT, load)[
-        0
-    ], noise[unit]
+    shared, noise = _ridge(pooled, prior * ~borrowed, doubt, load)
+    return _ridge(
+        (gram, moment, variance, intervals), shared[unit], doubt[unit] * _KIND_DOUBT, load
+    )[0], noise[unit]
 
 
 def _ridge(
-    gram: Floats,
-    moment: Floats,
-    variance: Floats,
-    intervals: Floats,
+    sums: Sequence[Floats],
     prior: Floats,
     doubt: Floats,
     load: Bools,
 ) -> tuple[Floats, Floats]:
     """Solve one small regression per row of `moment`, estimating the noise along with it."""
+    gram, moment, variance, intervals = sums
     noise, intervals = variance, np.maximum(intervals, 1)
     for _ in range(3):
         penalty = ((noise.clip(0) + 0.1 / intervals) / intervals)[:, None] / doubt**2

@@ -20,11 +20,15 @@ Slowdown: TypeAlias = Mapping[Any, float] | None
 
 def read_state(fitted: Fitted, state: State) -> Floats:
     """Return services by columns: each service's newest fresh rows, summarised over instances."""
-    method, services = fitted.method, fitted.sensors.services
     if state is None:
-        return np.full((len(services), len(method.columns)), np.nan)
-    if not isinstance(state, pd.DataFrame):
-        state = _as_table(fitted, state)
+        return np.full((len(fitted.sensors.services), len(fitted.method.columns)), np.nan)
+    return _read_table(
+        fitted, state if isinstance(state, pd.DataFrame) else _as_table(fitted, state)
+    )
+
+
+def _read_table(fitted: Fitted, state: pd.DataFrame) -> Floats:
+    method, services = fitted.method, fitted.sensors.services
     require_columns(state, "state", ("service",), "Give a metric table, or {service: utilisation}.")
     if method.features and not any(name in state.columns for name in method.features):
         raise InputError(
@@ -79,7 +83,8 @@ def _as_table(fitted: Fitted, state: Any) -> pd.DataFrame:
         name for name, i in zip(names, match_services(fitted, names), strict=True) if i < 0
     ]:
         raise InputError(
-            f"The model has no service {listed(unknown)}; it has {listed(fitted.sensors.services, 20)}."
+            f"The model has no service {listed(unknown)}; it has "
+            f"{listed(fitted.sensors.services, 20)}."
         )
     rows = [
         dict(value) if isinstance(value, Mapping) else {main: value} for _, value in state.items()

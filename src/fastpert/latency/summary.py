@@ -162,7 +162,7 @@ def _grouped(part: Sample, method: Method, sample: Sample) -> Summary:
     everyone[weight > 0] = group
     total = summing(everyone, len(groups), weight)
     # ProjectPERT's paths change as it learns; the recorded ones start it off.
-    path = tasks.weights("critical" if method.paths == "longest" else method.paths)  # type: ignore[arg-type]
+    path = tasks.weights("critical" if method.paths == "longest" else method.paths)
     plays = own_work(tasks) if method.paths == "critical" else np.ones(len(path), bool)
     values = (plays.astype(np.float64), tasks.delay * plays, path, path * tasks.delay)
     return Summary(groups, *(total @ tasks.by_kind(value) for value in values), sample)  # type: ignore[call-arg]
@@ -199,7 +199,7 @@ def _drawn(frame: pd.DataFrame) -> Ints:
 def _lowest(api: Ints, lot: Array, budget: int, most: int) -> Ints:
     """Return the rows with each API's lowest lots. More APIs never let one keep more."""
     sizes = np.bincount(api)
-    share = min(max(budget // max(1, np.count_nonzero(sizes)), LEAST_PER_API), most)
+    share = min(max(budget // max(1, int(np.count_nonzero(sizes))), LEAST_PER_API), most)
     if sizes.max(initial=0) <= share:
         return np.arange(len(api))
     order = np.argsort(lot, kind="stable")

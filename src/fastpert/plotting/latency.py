@@ -28,7 +28,7 @@ _MOST_SERVICES = 25
 
 
 class LatencyDisplay(Display):
-    """Measured and predicted latency over time. `requests` has `start`, `latency_ms` and quantiles."""
+    """Measured and predicted latency over time. `requests` is a frame with quantiles."""
 
     def __init__(self, requests: pd.DataFrame, api: str) -> None:
         self.requests, self.api = requests, api
@@ -110,7 +110,7 @@ class ResponseDisplay(Display):
         slo_ms: float | None = None,
         ax: Any = None,
     ) -> Self:
-        """Vary one service, with the others as in `state`. The default API is the one it slows most."""
+        """Vary one service, with the others as in `state`. The default API is the most affected."""
         fitted = model._fitted()
         sensors, metric = fitted.sensors, fitted.method.utilization
         if metric is None:

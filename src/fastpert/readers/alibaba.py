@@ -64,7 +64,7 @@ def read_call_rows(file: File) -> CallRows:
     sheet = read_columns(file, layout, _TEXTS, ("timestamp", "rt"), ragged=True)
     # A stray comma stands in the rpcid, which is then written twice or more.
     at, trace = layout.names.index("rpcid"), layout.names.index("traceid")
-    mended, set_aside = [], []
+    mended, set_aside = list[list[str]](), list[list[str]]()
     for cells in sheet.ragged:
         after = at + len(cells) - len(layout.names) + 1
         row = cells[: at + 1] + cells[after:]
@@ -195,7 +195,7 @@ class _Rows:
 
 
 def _as_typed(rpcids: pa.Array) -> pa.Array:
-    """Undo what a spreadsheet does to ids that look like numbers: `0,1` and, for the root, `0.0`."""
+    """Undo what a spreadsheet does to ids that look like numbers: `0,1`, and a root's `0.0`."""
     rpcids = pc.replace_substring(rpcids, ",", ".")
     if pc.any(pc.or_(pc.equal(rpcids, "0"), pc.starts_with(rpcids, "0.0."))).as_py():
         return rpcids

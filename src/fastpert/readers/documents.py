@@ -76,7 +76,9 @@ def _files(source: Any, progress: bool) -> Iterator[File]:
     if isinstance(source, bytes):
         yield File("the document", source)
         return
-    entries = [source] if isinstance(source, str | os.PathLike | Mapping) else list(source)
+    entries: list[Any] = (
+        [source] if isinstance(source, str | os.PathLike | Mapping) else list(source)
+    )
     if entries and all(isinstance(entry, str | os.PathLike) for entry in entries):
         yield from read_files(entries, JSON_SUFFIXES, progress)
         return

@@ -136,7 +136,7 @@ def _read(
 
 
 def _requests(events: Source, progress: bool) -> pd.DataFrame:
-    """Return each task's request and class after each event; a blank field leaves them as they were."""
+    """Return each task's request and class after each event; a blank changes nothing."""
     wanted = [EVENTS[i] for i in (0, 2, 3, 7, 9, 10, 11)]
     parts = [_read(file, EVENTS, wanted) for file in read_files(events, (".csv",), progress)]
     table = pd.concat(parts, ignore_index=True).sort_values("time", kind="stable")

@@ -60,7 +60,7 @@ class Tags:
 
     def routes(self, api_tags: Sequence[str]) -> pd.Categorical:
         """Return each span's values of `api_tags`, or else its HTTP method and route."""
-        keys = [(tag,) for tag in api_tags] or [METHOD, ROUTE]
+        keys: list[Sequence[str]] = [(tag,) for tag in api_tags] or [METHOD, ROUTE]
         parts = [self._column(names, str, None) for names in keys]
         rows = np.flatnonzero(pd.notna(np.array(parts if api_tags else parts[1:])).any(axis=0))
         names = [

@@ -1,6 +1,7 @@
 """What the checks of all tables share."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 
@@ -70,7 +71,7 @@ def name_column(frame: pd.DataFrame, name: str) -> tuple[Ints, list[str]]:
     return codes, [str(text) for text in names.tolist()]
 
 
-def recode(codes: Ints, names: list[str | None]) -> tuple[Ints, list[str]]:
+def recode(codes: Ints, names: Sequence[str | None]) -> tuple[Ints, list[str]]:
     """Renumber codes so that the names in use are distinct and sorted; None becomes -1."""
     used = np.zeros(len(names) + 1, bool)
     used[codes] = True

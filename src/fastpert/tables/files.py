@@ -64,8 +64,8 @@ def read_span_table(
     Args:
         source: A path, folder, glob or list of them; plain, `.gz` or `.tar.gz`.
         columns: Your column names and ours, either way round: `{"svc": "service"}`.
-        units: The unit ("ns", "us", "ms", "s", "min" or "days") of numeric time columns whose name and
-            size don't tell it: `{"duration": "us"}`.
+        units: The unit ("ns", "us", "ms", "s", "min" or "days") of numeric time columns whose
+            name and size don't tell it: `{"duration": "us"}`.
         decimal: "," or ".", for a file whose numbers can be read both ways.
         dayfirst: Whether 01/02/2024 is in February, for a file whose dates don't tell.
         timezone: The zone of times that state none.

@@ -76,12 +76,13 @@ class Metrics:
         gap[self.first_sample] = np.iinfo(np.int64).max
         reach, age = np.repeat(self._reach, sizes), np.repeat(self.max_age, sizes)
         opens, closes = gap[:-1] > reach, gap[1:] > age
-        ends = [self.time[opens] - reach[opens], self.time[closes] + age[closes] + (not first)]
+        ends = np.union1d(
+            self.time[opens] - reach[opens], self.time[closes] + age[closes] + (not first)
+        )
         width = max(1, self.usual_step // _INTERVALS_PER_STEP)
         stamps = self._index[0]
         keep = run_starts(stamps // width)
         stamps = stamps[keep if first else np.roll(keep, -1)]
-        ends = np.unique(np.concatenate(ends))
         return np.union1d(stamps, ends[run_starts(ends // width)])
 
     @property

@@ -124,7 +124,8 @@ def _amounts(sheet: Sheet, name: str, unit: str | None, spelling: Spelling, epoc
         sheet.refuse(
             name,
             ~missing,
-            f"has no unit that can be told. Pass units={{{name!r}: ...}} with {listed(UNITS)} (for spreadsheet dates).",
+            f"has no unit that can be told. Pass units={{{name!r}: ...}} with {listed(UNITS)} "
+            "(for spreadsheet dates).",
         )
     serial = epoch and unit == "days"
     result = scaled(values - _SPREADSHEET_EPOCH if serial else values, UNITS[str(unit)])

@@ -30,7 +30,7 @@ def fit(train: Examples, valid: Examples, settings: Settings, session: Session) 
     bins = lightgbm.Dataset(train.batch.summary, params=params).construct()
     boosters = []
     for target, weight in zip(train.target.T.copy(), train.weight.T.copy(), strict=True):
-        data = bins.subset(np.arange(len(train)), params).construct()
+        data = bins.subset(list(range(len(train))), params).construct()
         data.set_label(target).set_weight(weight + 1e-9)
         boosters.append(lightgbm.Booster(params, data))
     output, losses, rounds = np.zeros(valid.target.shape), list[float](), list[int]()
@@ -41,12 +41,9 @@ def fit(train: Examples, valid: Examples, settings: Settings, session: Session) 
         before = booster.current_iteration()
         for _ in range(more):
             booster.update()
-        grew = booster.current_iteration() > before
-        return (
-            booster.predict(valid.batch.summary, before, num_threads=1)
-            if grew
-            else np.zeros(len(valid))
-        )
+        if booster.current_iteration() == before:
+            return np.zeros(len(valid))
+        return np.asarray(booster.predict(valid.batch.summary, before, num_threads=1))
 
     for begin in range(0, settings.epochs, _CHECK_ROUNDS):
         end = min(begin + _CHECK_ROUNDS, settings.epochs)

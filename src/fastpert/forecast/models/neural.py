@@ -109,7 +109,8 @@ def _train(
         return min(done / 0.1, (1 - done) / 0.9)
 
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, rate)
-    best, losses = {}, []
+    best: Weights = {}
+    losses = []
     for epoch in range(1, settings.epochs + 1):
         network.train()
         for rows in torch.randperm(len(train)).to(device).split(size):
