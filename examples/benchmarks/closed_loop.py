@@ -94,7 +94,7 @@ def compare(data: Path, minutes: int, seed: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203, 204])
     parser.add_argument("--minutes", type=int, default=360)
     arguments = parser.parse_args()
     with ProcessPoolExecutor(2) as pool:

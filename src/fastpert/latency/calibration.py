@@ -11,7 +11,7 @@ from fastpert._sparse import summing
 LEVELS = np.array([0, 0.05, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1])
 CONFIDENCE = 0.95  # Of upper bounds.
 _SCORED = np.array([0.5, 0.75, 0.9, 0.95])
-_KEPT_SPREADS = (1.0, 0.6, 0.25)
+_KEPT_SPREADS = (1.0, 0.5, 0.2, 0.0)
 _LEAST_SHOCK = 0.1
 _CLEARLY_BETTER = 0.995
 _NOISE_WIDTHS = 2  # Standard errors of miscoverage that are put down to chance.
@@ -44,12 +44,12 @@ class Calibration:
         return self.kept_spread < 1 or self.shock > 0
 
     def reshaped(self, latencies: Floats, usual: Floats) -> Floats:
-        """Redistribute the delay that a state adds to usual conditions, keeping its mean."""
+        """Redistribute the delay that a state adds to usual conditions."""
         added = np.maximum(latencies - usual, 0)
-        size = np.sqrt(usual)  # A longer request makes more calls, and waits at each.
+        size = usual**0.25  # A longer request makes more calls, and waits at each.
         size = ratio(size, size.mean(axis=-1, keepdims=True), 1.0).astype(np.float32)
         normal = special.ndtri((np.arange(latencies.shape[-1]) + 0.5) * _GOLDEN % 1)
-        shocks = np.exp(self.shock * normal - self.shock**2 / 2).astype(np.float32)
+        shocks = np.exp(self.shock * normal).astype(np.float32)
         shared = (1 - self.kept_spread) * added.mean(axis=-1, keepdims=True) * size
         return np.minimum(latencies, usual) + shocks * (self.kept_spread * added + shared)
 

@@ -90,7 +90,7 @@ class FastPERTRegressor(RegressorMixin, Estimator):
         half_life: float | str | None = "auto",
         failed: str = "exclude",
         n_estimators: int = 100,
-        learning_rate: float = 0.15,
+        learning_rate: float = 0.2,
         num_leaves: int = 31,
         validation_fraction: float = 0.2,
         random_state: int | None = 0,
