@@ -176,13 +176,15 @@ def test_a_response_time_column_is_used_only_if_asked_for():
 
 
 def test_an_unseen_api_or_service_gets_a_stated_stand_in(traces, model):
-    novel = build((1, None, "new", 0, 500))
-    with pytest.warns(fp.FastPERTWarning, match="'new op'.*the mean of all"):
+    novel, renamed = build((1, None, "new", 0, 500)), traces[::20]
+    renamed.frame["api"] = renamed.frame["api"].cat.rename_categories(lambda api: f"v2 {api}")
+    with pytest.warns(fp.FastPERTWarning, match=r"not seen the API.*estimated from"):
         assert model.predict(novel) == pytest.approx([traces.latency.mean()])
-    with pytest.warns(fp.FastPERTWarning, match="'new op'.*quantiles of all"):
-        assert model.predict_quantiles(novel, 0.9)[0] == pytest.approx(
-            np.quantile(traces.latency, [0.9]), rel=0.05
-        )
+        assert model.predict(renamed).mean() == pytest.approx(renamed.latency.mean(), rel=0.1)
+        assert 0.85 < (renamed.latency <= model.predict_quantiles(renamed, 0.9)[:, 0]).mean() < 0.95
+        assert model.predict_exceedance(
+            novel, model.predict_quantiles(novel, 0.9).item()
+        ) == pytest.approx([0.1], abs=0.01)
     with pytest.warns(fp.FastPERTWarning, match="'new op'.*typical delay"):
         assert model.predict(novel, own_graph=True)[0] > 0
 

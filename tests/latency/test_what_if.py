@@ -114,9 +114,9 @@ def test_the_upper_bound_holds_and_narrows_with_more_traces():
             fit(two_services([0.5], [10], traces, 0.5, seed)[0]).what_if() for seed in range(seeds)
         )
 
-    few, many = answers(50, 30), answers(3000, 1)
+    few, many = answers(50, 100), answers(3000, 1)
     assert (few["p95_upper_ms"] >= true).mean() >= 0.9
-    assert few["effective_n"].tolist() == pytest.approx([50] * 30)
+    assert few["effective_n"].tolist() == pytest.approx([50] * 100)
     assert true < many["p95_upper_ms"].iloc[0] < 1.1 * true < few["p95_upper_ms"].median()
 
 

@@ -58,15 +58,21 @@ def _service_loads(fitted: Fitted, load: Load, others: pd.Index) -> tuple[Floats
     for name, factor in load.items():
         check_range(f"load[{name!r}]", factor, 0)
     given = dict(load)
-    if unknown := [n for n in given if not any(n in names for names in (fitted.apis, services, others))]:
-        raise InputError(f"load= names {listed(unknown)}, but the APIs are {listed(fitted.apis, 20)}.")
+    if unknown := [
+        n for n in given if not any(n in names for names in (fitted.apis, services, others))
+    ]:
+        raise InputError(
+            f"load= names {listed(unknown)}, but the APIs are {listed(fitted.apis, 20)}."
+        )
     by_api = np.array([given.pop(api, 1.0) for api in fitted.apis], float)
     # A span has one last task, so those count calls.
     service = np.where(fitted.kinds["stage"].to_numpy() == LAST, fitted.side_service[:, 0], -1)
     calls = fitted.traffic.count @ summing(service, len(services)).T
     overall = float(np.average(by_api, weights=fitted.traffic.apis["weight"]))
     loads = ratio(by_api @ calls, calls.sum(axis=0), overall)
-    return np.array([given.get(*pair) for pair in zip(services, loads, strict=True)], float), overall
+    return np.array(
+        [given.get(*pair) for pair in zip(services, loads, strict=True)], float
+    ), overall
 
 
 class Target:

@@ -58,11 +58,15 @@ class Calibration:
         intervals = np.maximum(intervals * (1 - self.persistence) / (1 + self.persistence), 1)
         return traces / (1 + self.cohesion * (ratio(traces, intervals, 1.0) - 1).clip(0))
 
-    def replay_levels(self, quantiles: Floats, traces: Floats) -> Floats:
-        """Return APIs by quantiles. A sample of n covers less than it seems to, by about 1 / 2n."""
+    def replay_levels(self, quantiles: Floats, traces: Floats, intervals: Floats) -> Floats:
+        """Return APIs by quantiles. A sample of n covers less than it seems to, by about 1 / 2n.
+
+        Where whole intervals stall, the tail is a sample of intervals and not of requests.
+        """
+        size = np.minimum(traces, intervals) if self.shock else traces
         level = np.interp(quantiles, LEVELS, self.levels)
         tail = np.minimum(level, 1 - level)
-        moved = (0.5 - tail) / (traces[:, None] + 1)
+        moved = (0.5 - tail) / (size[:, None] + 1)
         return 0.5 + np.sign(level - 0.5) * (0.5 - tail**2 / (tail + moved))
 
 
@@ -87,14 +91,25 @@ def read_quantiles(ordered: Floats, levels: Floats, traces: Floats, tail: Floats
     """
     draws = ordered.shape[-1]
     resolved = 1 - 0.5 / np.minimum(traces, draws)[:, None]
-    place = np.broadcast_to(
-        np.minimum(levels, resolved) * draws - 0.5, (*ordered.shape[:2], levels.shape[-1])
+    level = np.broadcast_to(
+        levels.clip(0.5 / draws, resolved), (*ordered.shape[:2], levels.shape[-1])
     )
-    place = place.clip(0, draws - 1)
-    low = place.astype(np.int64).clip(max=draws - 2)
-    left, right = (np.take_along_axis(ordered, low + step, 2).astype(np.float64) for step in (0, 1))
+    # One draw's latency is a noisy guide to how a quantile moves, so its neighbours join in.
+    reach = np.minimum(
+        2 * np.sqrt(level * (1 - level) * draws), 0.3 * np.minimum(level, 1 - level) * draws
+    ).clip(0.5)
+    totals = ordered.cumsum(axis=2, dtype=np.float64)
+
+    def total_up_to(place: Floats) -> Floats:
+        draw = place.astype(np.int64).clip(max=draws - 1)
+        return np.take_along_axis(totals, draw, 2) - (draw + 1 - place) * np.take_along_axis(
+            ordered, draw, 2
+        )
+
+    mean = (total_up_to(level * draws + reach) - total_up_to(level * draws - reach)) / (2 * reach)
     stretch = np.maximum((1 - resolved) / np.maximum(1 - levels, 1e-12), 1) ** tail[:, None]
-    return (left + (place - low) * (right - left)) * stretch
+    # Rounding to the draws' own precision keeps equal draws' quantiles equal.
+    return mean.astype(np.float32).astype(np.float64) * stretch
 
 
 def tail_index(ordered: Floats, traces: Floats) -> Floats:
@@ -127,8 +142,11 @@ def calibrate(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
     best, least = Calibration(), np.inf
     centre = np.log(np.maximum(latencies, _FLOOR)).mean(axis=2)[seen.state, seen.api]
     shock = np.sqrt(_shared_variance(np.log(np.maximum(seen.latency, _FLOOR)) - centre, seen))
+    # Without a response to the metrics, no delay is ever added, and the replay is as recorded.
+    responds = latencies.mean(axis=2).std(axis=0).sum() > 0.02 * usual.mean(axis=2).sum()
+    shock = float(min(shock, 1.0)) if responds and shock > _LEAST_SHOCK else 0.0
     for kept_spread in _KEPT_SPREADS:
-        candidate = Calibration(kept_spread, float(min(shock, 1.0) * (shock > _LEAST_SHOCK)))
+        candidate = Calibration(kept_spread, shock)
         ordered = np.sort(candidate.reshaped(latencies, usual))
         error = seen.latency[:, None] - ordered[:, :, place][seen.state, seen.api]
         # Divided so, every level's pinball loss is of one size.

@@ -84,11 +84,13 @@ class Fitted:
             self._views[apis.tobytes()] = View(self, apis)
         return self._views[apis.tobytes()]
 
-    def blocks(self, api: Ints, interval: Ints) -> Iterator[tuple["View", Ints]]:
+    def blocks(self, api: Ints, interval: Ints, draws: bool) -> Iterator[tuple["View", Ints]]:
         """Split requests into views to evaluate at all of their intervals, and their positions."""
         known = np.flatnonzero(api >= 0)
         pairs = len(pd.unique(pd.factorize(interval[known])[0] * len(self.apis) + api[known]))
-        if pairs > 0.5 * len(self.apis) * len(pd.unique(interval[known])):
+        # A view of one API costs about as much as evaluating it needlessly at this many intervals.
+        spare = 1000 * (0.1 if draws else 1) * len(pd.unique(api[known]))
+        if len(self.apis) * len(pd.unique(interval[known])) < 1.5 * pairs + spare:
             yield self.view(), known
             return
         for i, mine in enumerate(split_by(api, len(self.apis))):
@@ -138,7 +140,8 @@ class View:
         self._sides = np.where(sides < 0, -1, np.searchsorted(self.services, sides))
         totals = fitted.traffic.apis.iloc[apis]
         self.traces = (totals["weight"] ** 2 / totals["square"]).to_numpy()
-        self.size = fitted.calibration.effective_size(self.traces, totals["intervals"].to_numpy())
+        self._intervals = totals["intervals"].to_numpy()
+        self.size = fitted.calibration.effective_size(self.traces, self._intervals)
 
     @cached_property
     def touches(self) -> sparse.csr_array:
@@ -204,7 +207,7 @@ class View:
 
     def levels(self, quantiles: Floats) -> Floats:
         """Return APIs by quantiles: where to read a distribution."""
-        return self.fitted.calibration.replay_levels(quantiles, self.traces)
+        return self.fitted.calibration.replay_levels(quantiles, self.traces, self._intervals)
 
     def read_levels(self, distribution: Floats, levels: Floats) -> Floats:
         """Return states by APIs by levels."""

@@ -25,7 +25,7 @@ from fastpert.latency.trees import TreeLearner, Trees
 from fastpert.tables.metrics import STALE_STEPS, Metrics
 
 # Entries of (group, kind) that slopes are fitted on, and that trees are grown on.
-_SLOPE_ENTRIES, _TREE_ENTRIES = 2**21, 2**18
+_SLOPE_ENTRIES, _TREE_ENTRIES = 2**21, 2**17
 _LEAST_INTERVALS = 8  # With fewer, none can be spared for validation.
 _CHECKED_APIS, _CHECKED_INTERVALS, _CHECKED_DRAWS = 24, 96, 256
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Floats, Ints, owners, split_by
+from fastpert._arrays import Floats, Ints, owners, ratio, split_by
 from fastpert._kernels import in_threads
 from fastpert.errors import InputError, listed, warn
 from fastpert.graph.traces import Traces
 from fastpert.latency.fitted import Fitted, View
 from fastpert.latency.summary import own_work
+from fastpert.latency.unseen import estimate_unseen, relative_latencies, typical_delays
 
 _VALUES_AT_ONCE = 2**21  # Keeps a chunk's work in the processor's cache.
 _NOTABLE_SHARE = 0.05  # Of the requests, when metrics are missing.
@@ -51,7 +52,7 @@ def answer(
     interval = traces.metrics.intervals(traces.start, fitted.method.join)
     result, lacking = np.empty((len(traces), width)), []
     jobs = []
-    for view, requests in fitted.blocks(api, interval):
+    for view, requests in fitted.blocks(api, interval, draws):
         state, times = pd.factorize(interval[requests], sort=True)
         at_once = max(8, _VALUES_AT_ONCE // (view.replay.size if draws else view.replay.mean.size))
         for i, mine in enumerate(split_by(state // at_once, -(-len(times) // at_once))):
@@ -83,14 +84,6 @@ def answer(
     return result, np.flatnonzero(api < 0)
 
 
-def _warn_unseen(traces: Traces, unseen: Ints, stand_in: str) -> None:
-    warn(
-        f"The model has not seen the API of {len(unseen):,} requests: "
-        f"{listed(traces.frame['api'].iloc[unseen].unique())}. They get {stand_in} of all training "
-        "requests; refresh or refit the model to learn them."
-    )
-
-
 def means(fitted: Fitted, traces: Traces) -> Floats:
     """Return each request's expected latency, from its API and the metrics."""
 
@@ -101,8 +94,7 @@ def means(fitted: Fitted, traces: Traces) -> Floats:
 
     result, unseen = answer(fitted, traces, work, 1, draws=False)
     if len(unseen):
-        _warn_unseen(traces, unseen, "the mean")
-        result[unseen] = fitted.traffic.apis["latency"].sum() / fitted.traffic.apis["weight"].sum()
+        result[unseen, 0] = estimate_unseen(fitted, traces[unseen])
     return result[:, 0]
 
 
@@ -115,9 +107,8 @@ def quantiles(fitted: Fitted, traces: Traces, levels: Floats) -> Floats:
 
     result, unseen = answer(fitted, traces, work, len(levels), draws=True)
     if len(unseen):
-        _warn_unseen(traces, unseen, "the quantiles")
-        latency, weight = _pooled(fitted)
-        result[unseen] = np.quantile(latency, levels, weights=weight, method="inverted_cdf")
+        spread = np.quantile(relative_latencies(fitted), levels)
+        result[unseen] = estimate_unseen(fitted, traces[unseen])[:, None] * spread
     return result
 
 
@@ -131,21 +122,10 @@ def exceedances(fitted: Fitted, traces: Traces, limit: Floats) -> Floats:
 
     result, unseen = answer(fitted, traces, work, 1, draws=True)
     if len(unseen):
-        _warn_unseen(traces, unseen, "the chance")
-        latency, weight = _pooled(fitted)
-        limits, which = np.unique(limit[unseen], return_inverse=True)
-        result[unseen, 0] = np.array([np.average(latency > ms, weights=weight) for ms in limits])[
-            which
-        ]
+        spread = relative_latencies(fitted)
+        room = ratio(limit[unseen], estimate_unseen(fitted, traces[unseen]), np.inf)
+        result[unseen, 0] = 1 - np.searchsorted(spread, room, "right") / len(spread)
     return result[:, 0]
-
-
-def _pooled(fitted: Fitted) -> tuple[Floats, Floats]:
-    tasks, drawn = fitted.traffic.tasks, fitted.traffic.drawn
-    latency = tasks.total(tasks.delay * tasks.weights("critical"))
-    return latency[drawn].ravel(), np.repeat(
-        fitted.traffic.apis["weight"].to_numpy(), drawn.shape[1]
-    )
 
 
 def own_graph_means(fitted: Fitted, traces: Traces) -> Floats:
@@ -153,7 +133,7 @@ def own_graph_means(fitted: Fitted, traces: Traces) -> Floats:
     tasks, method = check_traces(traces).tasks, fitted.method
     kind = fitted.kinds.index.get_indexer(tasks.kinds.index)[tasks.kind]
     plays = own_work(tasks) if method.paths == "critical" else np.ones(len(kind), bool)
-    delay = _stand_ins(fitted, traces, tasks.kind[(kind < 0) & plays])[tasks.kind]
+    delay = typical_delays(fitted, traces, tasks.kind[(kind < 0) & plays])[tasks.kind]
     state, times = pd.factorize(traces.metrics.intervals(traces.start, method.join), sort=True)
     state, known = state[owners(tasks.offsets)], np.flatnonzero((kind >= 0) & plays)
     at_once = max(1, _VALUES_AT_ONCE // len(fitted.kinds))
@@ -171,18 +151,3 @@ def own_graph_means(fitted: Fitted, traces: Traces) -> Floats:
         else tasks.longest_path(delay)
     )
     return tasks.total(weights * delay)
-
-
-def _stand_ins(fitted: Fitted, traces: Traces, unseen: Ints) -> Floats:
-    """Return a delay for each of the traces' kinds: its service's typical one, or anyone's."""
-    kinds, seen = traces.tasks.kinds, np.unique(fitted.traffic.count.indices)
-    if len(unseen):
-        names = kinds.iloc[np.unique(unseen)]
-        warn(
-            f"The model has not seen {len(unseen):,} tasks, of "
-            f"{listed((names['service'] + ' ' + names['operation']).unique())}. They get the "
-            "typical delay of their service, or of all services."
-        )
-    usual = pd.Series(fitted.usual[seen], fitted.kinds["service"].iloc[seen])
-    typical = usual.groupby(level=0).median().reindex(kinds["service"])
-    return typical.fillna(usual.median()).to_numpy()

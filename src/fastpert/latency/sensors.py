@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Bools, Floats, Ints, offsets_of, ratio
+from fastpert._arrays import Bools, Floats, Ints, owners, ratio, run_starts
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
 
@@ -67,20 +67,22 @@ class Sensors:
             np.fmax.at(highest, rows.cell_service, rows.readings[:, main])
         capacity = _capacity(highest[:-1], method.utilization)
         for column in range(shape[1]):
-            seen = np.flatnonzero(~np.isnan(rows.readings[:, column]))
-            seen = seen[np.lexsort((rows.readings[seen, column], rows.cell_service[seen]))]
-            bounds = offsets_of(np.bincount(rows.cell_service[seen], minlength=shape[0]))
-            for service in np.flatnonzero(np.diff(bounds)):
-                cells = seen[bounds[service] : bounds[service + 1]]
-                values = rows.readings[cells, column]
-                bent = np.log(queueing(values / capacity[service])) if column == main else values
-                knots[service, column] = values[_knots(values, bent)]
-                mean[service, column], spread[service, column] = values.mean(), values.std()
-                median[service, column] = values[len(values) // 2]
-                edges = np.linspace(values[0], values[-1], _BINS + 1)[1:]
-                intervals[service, column, 1:] = np.searchsorted(
-                    values[distinct[cells]], edges, "right"
-                )
+            cells = np.flatnonzero(~np.isnan(rows.readings[:, column]))
+            if not len(cells):
+                continue
+            cells = cells[np.lexsort((rows.readings[cells, column], rows.cell_service[cells]))]
+            service, values = rows.cell_service[cells], rows.readings[cells, column]
+            bounds = np.append(np.flatnonzero(run_starts(service)), len(cells))
+            first, sizes, at = bounds[:-1], np.diff(bounds), (service[bounds[:-1]], column)
+            bent = np.log(queueing(values / capacity[service])) if column == main else values
+            knots[at], median[at] = values[_knots(values, bent, bounds)], values[first + sizes // 2]
+            mean[at] = np.add.reduceat(values, first) / sizes
+            spread[at] = np.sqrt(
+                np.add.reduceat((values - mean[service, column]) ** 2, first) / sizes
+            )
+            bins = np.ceil(_within_range(values, bounds) * _BINS).clip(1).astype(int)
+            np.add.at(intervals[:, column], (service, bins), distinct[cells])
+        intervals = intervals.cumsum(axis=2)
         load = np.isin(method.columns, method.load)
         return cls(
             rows.services, rows.source, knots, mean, median, spread, intervals, capacity, load, main
@@ -126,14 +128,24 @@ class Sensors:
         )
 
 
-def _knots(values: Floats, bent: Floats) -> Ints:
-    """Choose among sorted readings: evenly by rank and in `bent`, and around the widest hole."""
-    by_rank = np.linspace(0, len(values) - 1, _RANK_KNOTS).round().astype(int)
-    levels = np.linspace(bent[0], bent[-1], KNOTS - _RANK_KNOTS)[1:-1]
-    above = np.searchsorted(bent, levels).clip(max=len(values) - 1)
-    nearest = above - (levels - bent[above - 1] < bent[above] - levels) * (above > 0)
-    widest = int(np.diff(values, append=values[-1]).argmax())
-    return np.sort([*by_rank, *nearest, widest, min(widest + 1, len(values) - 1)])
+def _within_range(values: Floats, bounds: Ints) -> Floats:
+    """Scale each group of sorted values to run from 0 to 1."""
+    low, high = (values[ends].repeat(np.diff(bounds)) for ends in (bounds[:-1], bounds[1:] - 1))
+    return ratio(values - low, high - low)
+
+
+def _knots(values: Floats, bent: Floats, bounds: Ints) -> Ints:
+    """Choose in each sorted group: evenly by rank and in `bent`, and around its widest hole."""
+    first, last, group = bounds[:-1, None], bounds[1:, None] - 1, owners(bounds)
+    by_rank = first + np.rint((last - first) * np.linspace(0, 1, _RANK_KNOTS)).astype(int)
+    keys = 2 * group + _within_range(bent, bounds)
+    levels = 2 * group[first] + np.linspace(0, 1, KNOTS - _RANK_KNOTS)[1:-1]
+    above = np.searchsorted(keys, levels).clip(first, last)
+    nearest = above - (levels - keys[above - 1] < keys[above] - levels) * (above > first)
+    gaps = np.diff(values, append=0)
+    gaps[last] = -1
+    widest = np.lexsort((-gaps, group))[first]
+    return np.sort(np.hstack([by_rank, nearest, widest, np.minimum(widest + 1, last)]))
 
 
 def _capacity(highest: Floats, name: str | None) -> Floats:

@@ -12,7 +12,7 @@ from fastpert.graph.tasks import Tasks, join_tasks
 from fastpert.latency.rows import Rows
 from fastpert.latency.summary import Sample, Summary, own_work
 
-_REPLAYED, _LEAST_REPLAYED, _MOST_REPLAYED = 12_288, 128, 2048  # In all, and per API.
+_REPLAYED, _LEAST_REPLAYED, _MOST_REPLAYED = 18_432, 128, 2048  # In all, and per API.
 _STRATA = 40
 _LEAST_SLOWDOWN = 0.05  # The paper's trees can predict a negative delay.
 

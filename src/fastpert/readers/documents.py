@@ -45,19 +45,22 @@ def read_documents(
 ) -> pd.DataFrame:
     """Read every document of a source into one span table."""
     frames, remarks, rows = [], [], SpanRows(api_tags)
-    for file in _files(source, progress):
-        documents = _decode(file, form)
-        if not documents:
-            remarks.append(f"{file.name} is empty")
-        for document in documents:
-            if not form.collect(document, rows):
+    file = File("the document", b"")
+    try:
+        for file in _files(source, progress):
+            documents = _decode(file, form)
+            if not all(form.collect(document, rows) for document in documents):
                 raise _wrong_format(file, form, "it holds no traces")
-            remarks += [f"{file.name}: {remark}" for remark in rows.remarks]
-            rows.remarks.clear()
+            if rows.remarks or not documents:
+                remarks += [f"{file.name}: {remark}" for remark in rows.remarks or ["it is empty"]]
+                rows.remarks.clear()
             if len(rows.spans) >= _BATCH_SPANS:
                 frames.append(form.finish(rows))
                 rows = SpanRows(api_tags)
-    frame = join_frames([*frames, form.finish(rows)])
+        frame = join_frames([*frames, form.finish(rows)])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:  # In a part that was decoded late.
+        problem = f"its tags or processes, or those of a file just before it, are wrong ({error})"
+        raise _wrong_format(file, form, problem) from None
     if remarks and frame.empty:
         raise InputError(f"{remarks[0]}. The export holds no traces; make it again.")
     if form.requires_service and len(frame) and frame["service"].isna().all():

@@ -1,6 +1,7 @@
 """Jaeger's JSON: API replies, downloads from its UI, and bare traces."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -29,6 +30,12 @@ class _Reference(msgspec.Struct, gc=False):
     refType: str = "CHILD_OF"
 
 
+# Most spans' tags, and most traces' processes, repeat others' byte for byte. They stay undecoded
+# until they turn out to be new.
+_TAGS = msgspec.json.Decoder(tuple[_Tag, ...] | None)
+_PROCESS = msgspec.json.Decoder(_Process)
+
+
 class _Span(msgspec.Struct, gc=False):
     spanID: str
     traceID: str | None = None
@@ -37,7 +44,7 @@ class _Span(msgspec.Struct, gc=False):
     duration: int | None = None
     references: tuple[_Reference, ...] | None = None
     parentSpanID: str | None = None
-    tags: tuple[_Tag, ...] | None = None
+    tags: msgspec.Raw = msgspec.Raw(b"null")
     processID: str = ""
     process: _Process | None = None
 
@@ -49,7 +56,7 @@ class _Document(msgspec.Struct, gc=False):
     errors: list[Any] | None = None
     traceID: str | None = None
     spans: list[_Span] | None = None
-    processes: dict[str, _Process] | None = None
+    processes: dict[str, msgspec.Raw] | None = None
 
 
 def read_jaeger(
@@ -69,23 +76,26 @@ def read_jaeger(
 def _collect(document: _Document | list[_Document], rows: SpanRows) -> bool:
     if isinstance(document, list):
         return all(_collect(part, rows) for part in document)
-    for error in document.errors or ():
-        rows.remarks.append(f"Jaeger reports {error!r}")
+    if document.errors:
+        rows.remarks += [f"Jaeger reports {error!r}" for error in document.errors]
     if document.data is not msgspec.UNSET:
         return _collect(document.data or [], rows)
     if not document.spans:
         return document.traceID is not None or bool(document.errors)
-    known = {key: _identity(process) for key, process in (document.processes or {}).items()}
+    known = {key: _identity_of(bytes(raw)) for key, raw in (document.processes or {}).items()}
     for span in document.spans:
-        service, instance = (
+        rows.origins.append(
             _identity(span.process) if span.process else known.get(span.processID, (None, None))
         )
-        rows.services.append(service)
-        rows.instances.append(instance)
         if span.traceID is None:
             span.traceID = document.traceID
     rows.spans += document.spans
     return True
+
+
+@lru_cache(4096)
+def _identity_of(process: bytes) -> tuple[str | None, str | None]:
+    return _identity(_PROCESS.decode(process))
 
 
 def _identity(process: _Process) -> tuple[str | None, str | None]:
@@ -119,14 +129,15 @@ def _finish(rows: SpanRows) -> pd.DataFrame:
         else _parent(span)
         for span in spans
     ]
-    owners, keys, values = [], [], []
-    for i, span in enumerate(spans):
-        for tag in span.tags or ():
-            if tag.key in wanted:
-                owners.append(i)
-                keys.append(tag.key)
-                values.append(tag.value)
-    tags = Tags(len(spans), owners, keys, values)
+    distinct: dict[bytes, int] = {}
+    which = [distinct.setdefault(bytes(span.tags), len(distinct)) for span in spans]
+    triples = [
+        (i, tag.key, tag.value)
+        for i, raw in enumerate(distinct)
+        for tag in _TAGS.decode(raw) or ()
+        if tag.key in wanted
+    ]
+    tags = Tags(np.array(which, np.int64), triples)
     return rows.table(
         ([s.traceID for s in spans], [s.spanID for s in spans], [p.spanID for p in parents]),
         [s.operationName for s in spans],

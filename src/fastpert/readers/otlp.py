@@ -99,8 +99,7 @@ def _collect(document: _Document | list[_Document], rows: SpanRows) -> bool:
         for scope in batch.scopeSpans or batch.instrumentationLibrarySpans or ():
             spans = scope.spans or []
             rows.spans += spans
-            rows.services += [resource.get("service.name")] * len(spans)
-            rows.instances += [instance] * len(spans)
+            rows.origins += [(resource.get("service.name"), instance)] * len(spans)
     others = document.error or document.resourceMetrics or document.resourceLogs
     return batches is not None or bool(others)
 
@@ -126,7 +125,7 @@ def _finish(rows: SpanRows) -> pd.DataFrame:
         [span.name for span in spans],
         (start, np.where((start > 0) & (end > 0), end - start, NO_TIME)),
         np.array([numbers[kind] for kind in kinds]),
-        Tags.from_triples(len(spans), triples),
+        Tags(np.arange(len(spans)), triples),
         failed=np.array([s.status is not None and s.status.code in failures for s in spans], bool),
     )
 

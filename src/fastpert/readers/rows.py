@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from fastpert._arrays import NO_TIME, Bools, Ints
 from fastpert.readers.tags import MEANINGFUL, Tags
-from fastpert.tables.frames import categories, names_of, strings
+from fastpert.tables.frames import categories, strings
 from fastpert.tables.spans import KINDS
 from fastpert.tables.times import moments, scaled
 
@@ -26,8 +26,7 @@ class SpanRows:
 
     api_tags: Sequence[str]
     spans: list[Any] = field(default_factory=list)
-    services: list[str | None] = field(default_factory=list)
-    instances: list[str | None] = field(default_factory=list)
+    origins: list[tuple[str | None, str | None]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -45,23 +44,29 @@ class SpanRows:
         detached: Bools | bool = False,
     ) -> pd.DataFrame:
         """Return the span table. `ids` are trace, span and parent; `times` start and duration."""
+        origin, origins = _numbered(self.origins)
         return pd.DataFrame(
             {
                 "trace_id": hex_ids(ids[0], TRACE_DIGITS),
                 "span_id": hex_ids(ids[1], SPAN_DIGITS),
                 "parent_id": hex_ids(ids[2], SPAN_DIGITS),
-                "service": names_of(self.services),
-                "operation": names_of(operations),
+                "service": categories(origin, [service for service, _ in origins]),
+                "operation": categories(*_numbered(operations)),
                 "start": moments(np.where(times[0] == 0, NO_TIME, times[0])),
                 "duration": times[1].view("m8[ns]"),
                 "kind": categories(np.asarray(kinds, np.int64) - 1, KINDS),
-                "instance": names_of(self.instances),
+                "instance": categories(origin, [instance for _, instance in origins]),
                 "error": tags.failed() | failed,
                 "route": tags.routes(self.api_tags),
                 "detached": detached,
                 "sample_weight": tags.sample_weights(),
             }
         )
+
+
+def _numbered(values: list[Any]) -> tuple[Ints, list[Any]]:
+    numbers = {value: i for i, value in enumerate(set(values))}
+    return np.fromiter(map(numbers.__getitem__, values), np.int32, len(values)), list(numbers)
 
 
 def clock(values: list[Any], nanoseconds_each: int) -> Ints:

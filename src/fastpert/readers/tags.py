@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Bools, Floats
+from fastpert._arrays import Bools, Floats, Ints
 from fastpert.tables.frames import categories
 
 METHOD = ("http.request.method", "http.method")
@@ -23,23 +23,19 @@ MEANINGFUL = frozenset((*METHOD, *ROUTE, *STATUS, *RATE, *ONE_IN, TRACE_STATE, *
 
 
 class Tags:
-    """The tags of many spans, as (span, key, value) triples."""
+    """The tags of many spans: `which` set of tags each has, and (set, key, value) triples."""
 
-    def __init__(self, spans: int, rows: list[int], keys: list[str], values: list[Any]) -> None:
-        self._spans = spans
+    def __init__(self, which: Ints, triples: list[tuple[int, str, Any]]) -> None:
+        self._which, self._sets = which, which.max(initial=-1) + 1
+        rows, keys, values = zip(*triples, strict=True) if triples else ((), (), ())
         self._rows = np.array(rows, np.int64)
         self._values = np.fromiter(values, object, len(values))
         self._keys, names = pd.factorize(np.array(keys, object))
         self._codes = {name: code for code, name in enumerate(names)}
 
-    @classmethod
-    def from_triples(cls, spans: int, triples: list[tuple[int, str, Any]]) -> "Tags":
-        """Return the tags of a list of triples."""
-        return cls(spans, [t[0] for t in triples], [t[1] for t in triples], [t[2] for t in triples])
-
     def _column(self, keys: Sequence[str], meaning: Callable[[str], Any], absent: Any) -> Any:
-        """Return the meaning of each span's first present key, worked out once per value."""
-        column = np.full(self._spans, absent, object if absent is None else None)
+        """Return the meaning of each set's first present key, worked out once per value."""
+        column = np.full(self._sets, absent, object if absent is None else None)
         for key in reversed([key for key in keys if key in self._codes]):
             hits = np.flatnonzero(self._keys == self._codes[key])
             codes, values = pd.factorize(np.array(list(map(str, self._values[hits])), object))
@@ -48,7 +44,7 @@ class Tags:
 
     def numbers(self, key: str, meaning: Callable[[str], int]) -> Any:
         """Return an integer for each span's value of a tag, 0 where it has none."""
-        return self._column([key], meaning, 0)
+        return self._column([key], meaning, 0)[self._which]
 
     def failed(self) -> Bools:
         """Mark spans that record an error or a server's failure. Zipkin's tag holds a message."""
@@ -56,7 +52,7 @@ class Tags:
             self._column(["error"], lambda value: value.lower() not in ("false", "0"), False)
             | self._column(["otel.status_code"], lambda value: value.upper() == "ERROR", False)
             | self._column(STATUS, lambda value: 500 <= _number(value) < 600, False)
-        )
+        )[self._which]
 
     def routes(self, api_tags: Sequence[str]) -> pd.Categorical:
         """Return each span's values of `api_tags`, or else its HTTP method and route."""
@@ -66,15 +62,15 @@ class Tags:
         names = [
             " ".join(filter(None, words)) for words in zip(*(p[rows] for p in parts), strict=True)
         ]
-        codes = np.full(self._spans, -1)
+        codes = np.full(self._sets, -1)
         codes[rows], distinct = pd.factorize(np.array(names, object))
-        return categories(codes, distinct)
+        return categories(codes[self._which], distinct)
 
     def sample_weights(self) -> Floats:
         """Return 1 over each span's recorded probability of being sampled; NaN if unrecorded."""
         # Other Jaeger samplers' parameter is a rate limit or a switch, not a probability.
         random = self._column(["sampler.type"], ("probabilistic", "lowerbound").__contains__, False)
-        chance = np.full(self._spans, np.nan)
+        chance = np.full(self._sets, np.nan)
         for recorded in (
             np.where(random, self._column(["sampler.param"], _number, np.nan), np.nan),
             self._column(RATE, _number, np.nan),
@@ -82,7 +78,7 @@ class Tags:
             self._column([TRACE_STATE], _chance_in_trace_state, np.nan),
         ):
             chance = np.where((recorded > 0) & (recorded <= 1), recorded, chance)
-        return 1 / chance
+        return 1 / chance[self._which]
 
 
 def _number(value: str) -> float:

@@ -49,8 +49,7 @@ def _collect(document: Any, rows: SpanRows) -> bool:
         return all(_collect(part, rows) for part in document)
     endpoint = document.localEndpoint or _Endpoint()
     rows.spans.append(document)
-    rows.services.append(endpoint.serviceName)
-    rows.instances.append(endpoint.ipv4 or endpoint.ipv6)
+    rows.origins.append((endpoint.serviceName, endpoint.ipv4 or endpoint.ipv6))
     return True
 
 
@@ -69,7 +68,7 @@ def _finish(rows: SpanRows) -> pd.DataFrame:
         [span.name for span in spans],
         (clock([s.timestamp for s in spans], 1000), clock([s.duration for s in spans], 1000)),
         np.array([numbers[kind] for kind in kinds]),
-        Tags.from_triples(len(spans), triples),
+        Tags(np.arange(len(spans)), triples),
     )
 
 

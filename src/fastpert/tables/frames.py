@@ -26,8 +26,8 @@ def coded(column: pa.ChunkedArray | pa.Array) -> tuple[Ints, pa.Array]:
 
 
 def names_of(column: Any, tidy: Callable[[str], str | None] = str.strip) -> pd.Categorical:
-    """Return an Arrow column, or a list, of names as a categorical."""
-    codes, values = coded(pa.array(column, pa.string()) if isinstance(column, list) else column)
+    """Return an Arrow column of names as a categorical."""
+    codes, values = coded(column)
     return categories(codes, [name and tidy(name) for name in values.cast(pa.string()).to_pylist()])
 
 

@@ -20,6 +20,7 @@ MAX_FILE_BYTES = 8 * 2**30
 MAX_PACKING_RATIO = 300
 FREELY_UNPACKED_BYTES = 128 * 2**20
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
+_PACKED = (".gz", *ARCHIVES)
 _BLOCK_BYTES = 2**20
 
 
@@ -85,7 +86,7 @@ def _wanted(name: str, suffixes: tuple[str, ...]) -> bool:
 def _unpack(path: str, suffixes: tuple[str, ...]) -> Iterator[File]:
     place = path
     with open(path, "rb", buffering=0) as packed:  # noqa: PTH123
-        if not path.lower().endswith((".gz", *ARCHIVES)):
+        if not path.lower().endswith(_PACKED):
             _check_size(path, os.fstat(packed.fileno()).st_size)
             yield File(path, packed.read())
             return
