@@ -5,6 +5,7 @@
 Each case runs once on a little data first, so that compilation isn't counted; `process` counts it.
 """
 
+import copy
 import json
 import os
 import subprocess
@@ -160,6 +161,8 @@ def scale(data: Path, folder: Path) -> None:
     case("explain", partial(model.explain, state))
     slos = {api: fp.SLO(1.2 * ms) for api, ms in model.what_if(state)["p95_ms"].items()}
     case("plan", partial(fp.ReplicaPlanner(model, slos).plan, state, simulator.replicas, 1.5))
+    later = traces[-100_000:]
+    case("refresh, 100,000 traces", lambda: copy.copy(model).refresh(later), partial(fit, later), 1)
     case("save", partial(model.save, folder / "model"))
     case("load", partial(fp.load, folder / "model"))
 

@@ -1,6 +1,6 @@
 """What the metrics, and so latency, would be at another load and with other replicas."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 import pandas as pd
@@ -22,23 +22,27 @@ class Outlook:
     """A state at a new load. Arrays run over the model's services.
 
     Attributes:
-        load: Each service's traffic relative to now.
-        overall: The same for a service that the model doesn't know.
         readings: Services by columns, at that load with the present replicas.
         per_replica: Marks the columns that fall as replicas are added.
     """
 
     def __init__(
-        self, fitted: Fitted, state: State, load: Load, utilization: str, others: pd.Index
+        self, fitted: Fitted, state: State, load: Load, utilization: str, others: Container[str]
     ) -> None:
-        self.fitted, columns = fitted, np.array(fitted.method.columns)
-        self.load, self.overall = _service_loads(fitted, load, others)
+        self.fitted, self.utilization = fitted, utilization
+        self._loads, self._overall = _service_loads(fitted, load, others)
+        columns = np.array(fitted.method.columns)
         follows = (columns == utilization) | (columns == "rate")
         # A rate is a service's total unless each instance has a row.
         by_instance = isinstance(state, pd.DataFrame) and "instance" in state.columns
         self.per_replica = follows if by_instance else columns == utilization
         self.column = int(np.argmax(columns == utilization))
-        self.readings = read_state(fitted, state) * np.where(follows, self.load[:, None], 1)
+        loads = np.array([self._loads[name] for name in fitted.sensors.services])
+        self.readings = read_state(fitted, state) * np.where(follows, loads[:, None], 1)
+
+    def load_of(self, service: str) -> float:
+        """Return a service's traffic relative to now; for an unknown one, the overall traffic."""
+        return self._loads.get(service, self._overall)
 
     def at(self, services: Ints, crowding: Floats) -> Floats:
         """Return services by columns by states, given present over planned replicas for each.
@@ -50,14 +54,16 @@ class Outlook:
         )
 
 
-def _service_loads(fitted: Fitted, load: Load, others: pd.Index) -> tuple[Floats, float]:
+def _service_loads(
+    fitted: Fitted, load: Load, others: Container[str]
+) -> tuple[dict[str, float], float]:
     services = fitted.sensors.services
     if not isinstance(load, Mapping | pd.Series):
         check_range("load", load, 0)
-        return np.full(len(services), float(load)), float(load)
-    for name, factor in load.items():
-        check_range(f"load[{name!r}]", factor, 0)
+        return dict.fromkeys(services, float(load)), float(load)
     given = dict(load)
+    for name, factor in given.items():
+        check_range(f"load[{name!r}]", factor, 0)
     if unknown := [
         n for n in given if not any(n in names for names in (fitted.apis, services, others))
     ]:
@@ -70,16 +76,14 @@ def _service_loads(fitted: Fitted, load: Load, others: pd.Index) -> tuple[Floats
     calls = fitted.traffic.count @ summing(service, len(services)).T
     overall = float(np.average(by_api, weights=fitted.traffic.apis["weight"]))
     loads = ratio(by_api @ calls, calls.sum(axis=0), overall)
-    return np.array(
-        [given.get(*pair) for pair in zip(services, loads, strict=True)], float
-    ), overall
+    return dict(zip(services, loads, strict=True)) | given, overall
 
 
 class Target:
     """One API's SLO, as a function of replica counts.
 
-    `crowding` runs over the model's services and their options; `free` lists the services whose
-    option is to be chosen.
+    `crowding` runs over the model's services and their options; `free` has each planned service's
+    position among those, or -1 if it has no choice.
     """
 
     def __init__(
@@ -135,11 +139,22 @@ class Target:
             self.outlook.at(self.view.services, crowding[self.view.services]), self._level
         )[:, 0]
 
-    def slowest_service(self, crowding: Floats) -> str:
-        """Return the service that contributes most to the mean."""
+    def extrapolates(self, crowding: Floats) -> bool:
+        """Say whether a state has little evidence or lacks metrics."""
+        view, sensors = self.view, self.outlook.fitted.sensors
+        readings = self.outlook.at(view.services, crowding[view.services])
+        return bool(
+            sensors.evidence(view.services, readings)[1].any() | view.missing(readings).any()
+        )
+
+    def why_impossible(self, crowding: Floats) -> str:
+        """Explain a miss in the least crowded state."""
         view = self.view
-        slowdowns = view.slowdowns(self.outlook.at(view.services, crowding[view.services, None]))
+        slowdowns = view.slowdowns(self.outlook.at(view.services, crowding[view.services]))
         parts = pd.Series(view.replay.mean.parts(slowdowns[:, 0]).toarray()[0])
-        return str(
-            parts.groupby(view.fitted.kinds["service"].to_numpy()[view.kinds]).sum().idxmax()
+        slowest = parts.groupby(view.fitted.kinds["service"].to_numpy()[view.kinds]).sum().idxmax()
+        return (
+            f"{self.api!r} takes {self.latency(crowding)[0]:.4g} ms with the most replicas that "
+            f"help or are allowed, which with the margin misses its {self.slo.ms:g} ms; the "
+            f"largest part is in {slowest!r}"
         )
