@@ -107,76 +107,49 @@ class Advisor:
         require_columns(metrics, "metric table", needed, "kubernetes_queries gives them all.")
         newest = metrics["time"].max()
         now = newest if now is None else pd.Timestamp(pd.Timestamp(now).value, tz="UTC")
-        fresh = metrics[metrics["time"] >= now - STALE_STEPS * self.forecaster.step_].sort_values(
-            "time"
-        )
+        fresh = metrics[metrics["time"] >= now - STALE_STEPS * self.forecaster.step_]
         # Usage and replicas must come from one row, and so from one window.
-        state = (
-            fresh.dropna(subset=list(needed))
-            .query("replicas > 0")
-            .drop_duplicates("service", keep="last")
-        )
-        present = state.set_index(state["service"].astype(str))
-        counts = (
-            metrics.dropna(subset="replicas")
-            .sort_values("time")
-            .drop_duplicates("service", keep="last")
-        )
-        counts = counts.set_index(counts["service"].astype(str))
-        pending = counts["pending"].fillna(0) if "pending" in counts else 0 * counts["replicas"]
-        self._counts = np.ceil(counts["replicas"] + pending - 1e-6).combine_first(self._counts)
-        holds = dict.fromkeys(pending.index[pending > 0], "rollout") | dict.fromkeys(
-            self._counts.index.difference(present.index), "stale input"
-        )
+        present = _newest_rows(fresh.dropna(subset=list(needed)).query("replicas > 0"))
+        holds = dict.fromkeys(self._count_replicas(metrics), "rollout")
+        holds |= dict.fromkeys(self._counts.index.difference(present.index), "stale input")
         forecast = self.forecaster.predict(
             metrics.rename(columns={"service": "series"}),
             now=now,
             quantiles=sorted({*_LEVELS, self.quantile}),
         )
         if present.empty:
-            return Advice(
-                self.hold(),
-                holds,
-                None,
-                forecast,
-                pd.Series(dtype=float),
-                pd.Series(dtype=float),
-                newest,
-            )
+            unknown = pd.Series(dtype=float)
+            return Advice(self.hold(), holds, None, forecast, unknown, unknown, newest)
         self._score(forecast, present)
-        peaks = (
-            forecast.groupby(forecast["series"].astype(str))
-            .max(numeric_only=True)
-            .reindex(present.index)
-        )
+        peaks = forecast.groupby(forecast["series"].astype(str)).max(numeric_only=True)
+        peaks = peaks.reindex(present.index)
 
         def load(level: float) -> dict[str, float]:
             factor = peaks[quantile_name(level)].fillna(peaks["forecast"]) / present["rate"]
             return factor.where(np.isfinite(factor), 1).to_dict()
 
+        state = present.reset_index(drop=True)
         plan = self.planner.plan(state, present["replicas"].to_dict(), load(self.quantile))
         holds = self._doubts(state, now, measured_ms or {}) | holds
         latency = pd.DataFrame([self.planner.latency(state, load(level)) for level in _LEVELS])
-        breach = pd.Series(
-            {
-                api: 1 - np.interp(slo.ms, latency[api].cummax(), _LEVELS, 0, 1)
-                for api, slo in self.planner.slos.items()
-            }
-        )
+        breach = {
+            api: 1 - np.interp(slo.ms, latency[api].cummax(), _LEVELS, 0, 1)
+            for api, slo in self.planner.slos.items()
+        }
         utilization = present[self.planner.utilization] * pd.Series(load(0.5))
-        return Advice(
-            self._guarded(pd.Series(plan.replicas), holds, now),
-            holds,
-            plan,
-            forecast,
-            utilization,
-            breach,
-            newest,
-        )
+        desired = self._guarded(pd.Series(plan.replicas), holds, now)
+        return Advice(desired, holds, plan, forecast, utilization, pd.Series(breach), newest)
 
     def hold(self) -> dict[str, int]:
         """Return advice for a round without input: the last, but no fewer than there were."""
         return _whole(np.fmax(*self._desired.align(self._counts)))
+
+    def _count_replicas(self, metrics: pd.DataFrame) -> pd.Index:
+        """Remember each service's newest count, and return the services with pending replicas."""
+        rows = _newest_rows(metrics.dropna(subset="replicas"))
+        pending = rows["pending"].fillna(0) if "pending" in rows else 0 * rows["replicas"]
+        self._counts = np.ceil(rows["replicas"] + pending - 1e-6).combine_first(self._counts)
+        return pending.index[pending > 0]
 
     def _guarded(
         self, planned: pd.Series, holds: Mapping[str, str], now: pd.Timestamp
@@ -201,27 +174,20 @@ class Advisor:
         self, state: pd.DataFrame, now: pd.Timestamp, measured: Mapping[str, float]
     ) -> dict[str, str]:
         """Return the services that the model's own condition keeps from being scaled down."""
-        fitted, holds = self.planner.model._fitted(), dict[str, str]()
+        fitted, services = self.planner.model._fitted(), self._counts.index
+        holds: dict[str, str] = {}
         for api, predicted in self.planner.latency(state).items() if measured else ():
-            if np.isfinite(measured.get(api, np.nan)) and predicted > 0:
-                _update(self.latency_error, api, measured[api] / predicted - 1)
-                if (
-                    max(
-                        self.latency_error[api],
-                        measured[api] / max(predicted, self.planner.slos[api].ms) - 1,
-                    )
-                    > self.tolerance
-                ):
-                    view = fitted.view(np.array([fitted.apis.get_loc(api)]))
-                    holds |= dict.fromkeys(
-                        self._counts.index.intersection(fitted.sensors.services[view.services]),
-                        "model disagrees",
-                    )
-        return (
-            dict.fromkeys(self._counts.index, "old model")
-            if now.value - fitted.until > self._max_age.value
-            else holds
-        )
+            if not (np.isfinite(measured.get(api, np.nan)) and predicted > 0):
+                continue
+            _update(self.latency_error, api, measured[api] / predicted - 1)
+            breach = measured[api] / max(predicted, self.planner.slos[api].ms) - 1
+            if max(self.latency_error[api], breach) > self.tolerance:
+                view = fitted.view(np.array([fitted.apis.get_loc(api)]))
+                called = services.intersection(fitted.sensors.services[view.services])
+                holds |= dict.fromkeys(called, "model disagrees")
+        if now.value - fitted.until > self._max_age.value:
+            return dict.fromkeys(services, "old model")
+        return holds
 
     def _score(self, forecast: pd.DataFrame, present: pd.DataFrame) -> None:
         time = present["time"].max()
@@ -229,11 +195,13 @@ class Advisor:
         for service, value in error[np.isfinite(error)].items():
             _update(self.forecast_error, service, value)
         following = forecast[(forecast["step"] == 1) & (forecast["origin"] == time)]
-        self._promised = {
-            time + self.forecaster.step_: following.set_index(following["series"].astype(str))[
-                "forecast"
-            ]
-        }
+        promised = following["forecast"].set_axis(following["series"].astype(str))
+        self._promised = {time + self.forecaster.step_: promised}
+
+
+def _newest_rows(metrics: pd.DataFrame) -> pd.DataFrame:
+    rows = metrics.sort_values("time").drop_duplicates("service", keep="last")
+    return rows.set_index(rows["service"].astype(str))
 
 
 def _update(errors: dict[str, float], name: str, value: float) -> None:

@@ -1,15 +1,15 @@
 """`SLOForecaster`: forecast models behind scikit-learn's interface."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import NO_TIME, Floats, Ints
+from fastpert._arrays import NO_TIME, Ints
 from fastpert._estimator import Estimator
 from fastpert._progress import progress_bar
-from fastpert._quantiles import check_quantiles, quantile_name
+from fastpert._quantiles import check_quantiles
 from fastpert.errors import InputError, check_choice, listed, warn
 from fastpert.forecast.fitted import RECORD_STEPS, FittedForecast
 from fastpert.forecast.fitting import fit_frame
@@ -17,10 +17,9 @@ from fastpert.forecast.grid import Grid, make_grid
 from fastpert.forecast.models import Session
 from fastpert.forecast.scores import forecast_errors
 from fastpert.forecast.settings import NEURAL, resolve
-from fastpert.forecast.status import statuses
+from fastpert.forecast.table import Limit, forecast_table
 from fastpert.tables.checks import time_column
 from fastpert.tables.series import check_series
-from fastpert.tables.times import moments
 
 _PAPER: dict[str, Any] = {
     "scaling": "minmax",
@@ -49,7 +48,6 @@ _TABLES: dict[str, dict[str, Any]] = {
         "batch_size": 4,
     },
 }
-Limit = float | Mapping[Any, float] | None
 
 
 class SLOForecaster(Estimator):
@@ -228,11 +226,8 @@ class SLOForecaster(Estimator):
         if now is not None and isinstance(X, pd.DataFrame) and "time" in X.columns:
             now = pd.Timestamp(now).value
             later = time_column(X, "time") > now
-            X = (
-                X.assign(**{self.target: X[self.target].mask(later)})
-                if later.any() and self.target in X
-                else X
-            )
+            if later.any() and self.target in X:
+                X = X.assign(**{self.target: X[self.target].mask(later)})
         names, grid = self._grid(X)
         now = int(time_column(X, "time").max(initial=NO_TIME)) if now is None else now
         has_rows = np.diff(grid.bounds) > 0
@@ -297,62 +292,14 @@ class SLOForecaster(Estimator):
         above: Limit,
         below: Limit,
     ) -> pd.DataFrame:
-        fitted = self._fitted()
-        horizon, series = fitted.lengths.horizon, names[grid.series_of(origins)]
-        forecasts = fitted.forecast(grid, origins, self.device)
-        status, reason = statuses(grid, origins, fitted.lengths, forecasts.trust, now)
-        stale, repeats = status == "stale", (status == "stale") | (status == "short")
-        forecasts.point[repeats], forecasts.trust[repeats] = (
-            grid.values[0, origins[repeats], None],
-            0,
+        return forecast_table(
+            self._fitted(),
+            names,
+            grid,
+            origins,
+            now=now,
+            quantiles=check_quantiles(self.quantiles if quantiles is None else quantiles),
+            above=above,
+            below=below,
+            device=self.device,
         )
-        forecasts.spread[repeats] = _plain_spread(
-            grid, origins[repeats], fitted.lengths.lookback, horizon
-        )
-        doubts = {
-            quantile_name(q): fitted.quantiles(forecasts, q)
-            for q in check_quantiles(self.quantiles if quantiles is None else quantiles)
-        }
-        if above is not None or below is not None:
-            over = 0 if above is None else fitted.chance_above(forecasts, _limits(above, series))
-            under = (
-                0
-                if below is None
-                else 1
-                - fitted.chance_above(forecasts, np.nextafter(_limits(below, series), -np.inf))
-            )
-            doubts["breach_probability"] = np.minimum(over + under, 1)
-        origin, step = (
-            grid.time[origins].repeat(horizon),
-            np.tile(np.arange(1, horizon + 1), len(origins)),
-        )
-        unknown = (stale | (grid.rows[origins] < 2))[:, None]
-        return pd.DataFrame(
-            {"series": series.repeat(horizon), "origin": moments(origin), "step": step}
-            | {
-                "time": moments(origin + step * fitted.lengths.step),
-                "forecast": forecasts.point.ravel(),
-            }
-            | {name: np.where(unknown, np.nan, values).ravel() for name, values in doubts.items()}
-            | {
-                "trust": forecasts.trust.repeat(horizon),
-                "status": status.repeat(horizon),
-                "reason": reason.repeat(horizon),
-            },
-            copy=False,
-        )
-
-
-def _plain_spread(grid: Grid, origins: Ints, lookback: int, horizon: int) -> Floats:
-    """Return the spread of a random walk with a short history's mean change."""
-    own = np.arange(lookback, 0, -1) <= grid.age[origins, None]
-    changes = np.where(own, np.abs(np.diff(grid.past(grid.values[0], origins, lookback + 1))), 0)
-    return (changes.sum(axis=1) / np.maximum(own.sum(axis=1), 1))[:, None] * np.sqrt(
-        np.arange(1, horizon + 1)
-    )
-
-
-def _limits(limit: Limit, series: pd.Index) -> Floats:
-    if isinstance(limit, Mapping | pd.Series):
-        return pd.Series(limit, dtype=float).reindex(series).to_numpy()
-    return np.full(len(series), limit, np.float64)

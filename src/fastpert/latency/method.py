@@ -92,8 +92,7 @@ def _features(asked: Sequence[str] | None, metrics: Metrics) -> tuple[str, ...]:
     if have and not features:
         raise InputError(
             f"The metrics have none of the usual names ({listed(STANDARD)}), but "
-            f"{listed(have, 30)}. "
-            "Rename them with read_metrics(columns=...), or choose with features=. Leave out "
-            "response times, which would leak the target."
+            f"{listed(have, 30)}. Rename them with read_metrics(columns=...), or choose with "
+            "features=. Leave out response times, which would leak the target."
         )
     return features

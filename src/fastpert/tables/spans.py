@@ -13,7 +13,6 @@ from fastpert.errors import InputError
 from fastpert.tables.checks import float_column, name_column, recode, require_columns, time_column
 
 REQUIRED = ("trace_id", "span_id", "parent_id", "service", "operation", "start", "duration")
-OPTIONAL = ("kind", "instance", "error", "api", "route", "detached", "sample_weight")
 KINDS = ("internal", "server", "client", "producer", "consumer")
 UNSTATED, INTERNAL, SERVER, CLIENT, PRODUCER, CONSUMER = range(6)  # As OTLP numbers them.
 
