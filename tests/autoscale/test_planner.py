@@ -102,7 +102,9 @@ def test_an_impossible_slo_scales_with_load_and_names_the_cause():
     model = fit(spans, metrics[metrics["service"] == "db"].assign(service="web"))
     result = fp.ReplicaPlanner(model, {"web get": fp.SLO(50)}).plan({"web": 0.4}, {"web": 4}, 1.5)
     assert (result.feasible, result.replicas) == (False, {"web": 6})
-    assert "largest part is in 'db'" in result.reason
+    assert "largest part is in 'db', which replicas= leaves out" in result.reason
+    with pytest.raises(fp.InputError, match="each service's present count"):
+        fp.ReplicaPlanner(model, {"web get": fp.SLO(50)}).plan({"web": 0.4}, 4)
 
 
 def test_more_callers_do_not_relieve_a_database():

@@ -304,3 +304,17 @@ def test_real_machines_beat_the_last_value(data):
         frame[frame["series"].isin(names[1::8])].groupby("series").tail(1000),
     )
     assert fp.SLOForecaster().fit(train).score(test) > 0.18
+
+
+def test_a_stand_in_for_an_untrained_model_says_so():
+    history = workloads(1, steps=40)
+    with pytest.warns(fp.FastPERTWarning, match="too few"):
+        forecast = fp.SLOForecaster("linear").fit(history).predict(history)
+    assert set(zip(forecast["status"], forecast["trust"], strict=True)) == {("untrained", 0)}
+
+
+@pytest.mark.parametrize("name", ["service", "machine"])
+def test_series_under_another_name_are_not_averaged(name):
+    with pytest.raises(fp.InputError, match=f"'{name}' tells its rows apart"):
+        fp.SLOForecaster("last").fit(workloads(2).rename(columns={"series": name}))
+    fp.SLOForecaster("last").fit(workloads(1).rename(columns={"series": name}))

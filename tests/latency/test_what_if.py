@@ -187,3 +187,21 @@ def test_explanations_add_up(model, usual):
 def test_a_bad_question_is_explained(model, arguments, message):
     with pytest.raises(fp.InputError, match=message):
         model.what_if(**arguments)
+
+
+def test_two_nearly_equal_intervals_teach_no_curve():
+    answers = at(fit(*two_services(np.array([0.26, 0.29]), np.array([10, 30]))), [0.26, 0.29])
+    assert answers["mean_ms"].iloc[1] < 1.05 * answers["mean_ms"].iloc[0]
+    assert answers["extrapolated"].all()
+
+
+def test_a_state_that_cannot_mean_what_it_says_is_flagged():
+    spans, metrics = two_services(CPU, 10 / (1 - CPU))
+    model = fit(spans, metrics[metrics["service"] == "db"].assign(service="web"))
+    plain, unmeasured, percent = model.what_if(
+        [{"web": 0.4}, {"web": 0.4, "db": 0.9}, {"web": 40}]
+    )["reason"]
+    assert plain == ""
+    assert "no metrics for 'db'" in unmeasured
+    assert "'web' looks like a percentage" in percent
+    assert "db" not in percent

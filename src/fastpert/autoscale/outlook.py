@@ -68,7 +68,8 @@ def _service_loads(
         n for n in given if not any(n in names for names in (fitted.apis, services, others))
     ]:
         raise InputError(
-            f"load= names {listed(unknown)}, but the APIs are {listed(fitted.apis, 20)}."
+            f"load= names {listed(unknown)}, but the APIs are {listed(fitted.apis, 20)} and the "
+            f"services are {listed(services, 20)}."
         )
     by_api = np.array([given.pop(api, 1.0) for api in fitted.apis], float)
     # A span has one last task, so those count calls.
@@ -147,14 +148,16 @@ class Target:
             sensors.evidence(view.services, readings)[1].any() | view.missing(readings).any()
         )
 
-    def why_impossible(self, crowding: Floats) -> str:
+    def why_impossible(self, crowding: Floats, planned: Container[str]) -> str:
         """Explain a miss in the least crowded state."""
         view = self.view
-        slowdowns = view.slowdowns(self.outlook.at(view.services, crowding[view.services]))
-        parts = pd.Series(view.replay.mean.parts(slowdowns[:, 0]).toarray()[0])
+        readings = self.outlook.at(view.services, crowding[view.services])
+        parts = pd.Series(view.replay.mean.parts(view.slowdowns(readings)[:, 0]).toarray()[0])
         slowest = parts.groupby(view.fitted.kinds["service"].to_numpy()[view.kinds]).sum().idxmax()
+        safe = self._read(readings, self._levels)[0, 0] * self.slo.ms / self._limit
         return (
-            f"{self.api!r} takes {self.latency(crowding)[0]:.4g} ms with the most replicas that "
-            f"help or are allowed, which with the margin misses its {self.slo.ms:g} ms; the "
-            f"largest part is in {slowest!r}"
+            f"{self.api!r} misses its {self.slo.ms:g} ms with the most replicas that help or are "
+            f"allowed: it takes {self.latency(crowding)[0]:.4g} ms, or {safe:.4g} with the "
+            f"allowance for uncertainty; the largest part is in {slowest!r}"
+            + ("" if slowest in planned else ", which replicas= leaves out")
         )

@@ -56,8 +56,8 @@ class ReplicaPlanner:
             raise InputError("Give each SLO as fp.SLO(ms=200, quantile=0.95).")
         if self.utilization not in fitted.method.features:
             raise InputError(
-                f"utilization={self.utilization!r} is not among the model's features, "
-                f"{listed(fitted.method.features)}. Fit it with that metric."
+                f"Planning needs a model fitted with the metric {self.utilization!r}; this one has "
+                f"{listed(fitted.method.features)}. Refit it, or name another with utilization=."
             )
         check_range("margin", self.margin or 0, 0)
         check_range("max_decrease", self.max_decrease or 0, 0, 1)
@@ -72,9 +72,9 @@ class ReplicaPlanner:
             replicas: The counts under which those were measured. Other services keep theirs.
             load: Traffic relative to now: one number, or one for each API or service that changes.
         """
+        if not isinstance(replicas, Mapping | pd.Series) or not len(replicas):
+            raise InputError("Give replicas= as each service's present count, like {'cart': 3}.")
         counts = dict(replicas)
-        if not counts:
-            raise InputError("replicas= is empty. Give each service's present count: {'cart': 3}.")
         outlook = Outlook(self.model._fitted(), state, load, self.utilization, counts)
         survey = Survey(outlook, state)
         services = [survey.describe(name, n, *self._bounds(name, n)) for name, n in counts.items()]
@@ -82,7 +82,7 @@ class ReplicaPlanner:
         most = np.array([len(s.options) - 1 for s in services])
         fullest = crowding(outlook, services, [s.options[-1:] for s in services])
         causes = {
-            target.api: target.why_impossible(fullest)
+            target.api: target.why_impossible(fullest, counts)
             for target in targets
             if target.usage(most[None, target.services])[0][0] > 1
         }

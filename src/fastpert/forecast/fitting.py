@@ -16,8 +16,8 @@ from fastpert.forecast.grid import Grid, Lengths, make_grid, usual_step
 from fastpert.forecast.models import Session, module_of
 from fastpert.forecast.settings import Settings
 from fastpert.forecast.windows import Windows
-from fastpert.tables.checks import numeric_columns, require_columns
-from fastpert.tables.series import KEYS, Series, check_series
+from fastpert.tables.checks import numeric_columns
+from fastpert.tables.series import KEYS, Series, check_series, require_series
 
 _LEAST_WINDOWS = 30
 _VALIDATED = 30_000
@@ -84,9 +84,7 @@ def _chosen(
     frame: pd.DataFrame, target: str, features: Sequence[str] | None, every: bool
 ) -> tuple[Series, tuple[str, ...]]:
     features = [features] if isinstance(features, str) else features
-    require_columns(
-        frame, "series table", ("time", target, *(features or ())), "Check target= and features=."
-    )
+    require_series(frame, target, features or ())
     names = [
         n for n in (numeric_columns(frame, KEYS) if features is None else features) if n != target
     ]

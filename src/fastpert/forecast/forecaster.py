@@ -302,4 +302,5 @@ class SLOForecaster(Estimator):
             above=above,
             below=below,
             device=self.device,
+            untrained=self._fitted().settings.model == "last" != self.model,
         )

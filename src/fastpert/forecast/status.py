@@ -12,7 +12,7 @@ _LITTLE_TRUST = 0.5
 
 
 def statuses(
-    grid: Grid, origins: Ints, lengths: Lengths, trust: Floats, now: int | None
+    grid: Grid, origins: Ints, lengths: Lengths, trust: Floats, now: int | None, untrained: bool
 ) -> tuple[Any, Any]:
     """Return each origin's status and its reason. The first that applies is given."""
     lookback, rows = lengths.lookback, grid.rows[origins]
@@ -35,6 +35,12 @@ def statuses(
             rows < lookback,
             rows,
             f"{{}} of the {lookback} rows needed; the last value is repeated",
+        ),
+        (
+            "untrained",
+            np.full(len(origins), untrained),
+            np.zeros(len(origins)),
+            "fit had too little history to learn from; the last value is repeated",
         ),
         ("flat", flat & (lookback > 1), rows, f"the last {lookback} steps are equal"),
         (

@@ -12,10 +12,11 @@ from fastpert._sparse import entry_rows, summing
 from fastpert.errors import InputError, check_choice, check_range, listed
 from fastpert.latency.calibration import upper_level
 from fastpert.latency.fitted import Fitted, View
-from fastpert.latency.states import Slowdown, State, read_slowdown, read_state
+from fastpert.latency.states import Slowdown, State, read_slowdown, read_state, stated_readings
 
 _VALUES_AT_ONCE = 2**22
 _FEW_TRACES = 20
+_NO_SHARE = 10  # Utilisation this many times the capacity is most likely a percentage.
 _GROUPINGS = {"service": ["service"], "operation": ["service", "operation"]}
 
 
@@ -42,14 +43,14 @@ def what_if(
     """Return a row per API, or per state and API."""
     labels, states = _labelled(state)
     view = fitted.view()
-    readings = np.stack([read_state(fitted, one)[view.services] for one in states], axis=2)
+    stated = np.stack([stated_readings(fitted, one) for one in states], axis=2)
     factors = read_slowdown(view, slowdown)
     limit = None if limit_ms is None else limits_for(fitted.apis, limit_ms, fitted.apis)
     given = np.array([one is not None for one in states])
     at_once = max(1, _VALUES_AT_ONCE // view.replay.size) if len(states) > 1 else 1
     parts = [
         _columns(
-            view, readings[:, :, i : i + at_once], given[i : i + at_once], quantiles, factors, limit
+            view, stated[:, :, i : i + at_once], given[i : i + at_once], quantiles, factors, limit
         )
         for i in range(0, len(states), at_once)
     ]
@@ -74,13 +75,14 @@ def _labelled(state: Any) -> tuple[list[Any] | None, list[State]]:
 
 def _columns(
     view: View,
-    readings: Floats,
+    stated: Floats,
     given: Bools,
     quantiles: Floats,
     factors: Floats | None,
     limit: Floats | None,
 ) -> dict[str, Any]:
     """Return each column as states by APIs."""
+    readings = stated[view.fitted.sensors.source[view.services]]
     slowdowns = view.slowdowns(readings, factors)
     columns: dict[str, Any] = {"mean_ms": view.replay.mean(slowdowns).T}
     share, thin = view.fitted.sensors.evidence(view.services, readings)
@@ -102,31 +104,41 @@ def _columns(
         columns["exceedance"] = (
             view.exceedance(distribution, state, api, limit[api]) + 0 * limit[api]
         )
-    reasons = _reasons(view, thin, view.missing(readings) & given)
+    reasons = _reasons(view, stated[view.services], thin, view.missing(readings) & given)
     return columns | {"effective_n": size, "extrapolated": reasons != "", "reason": reasons}
 
 
-def _reasons(view: View, thin: Bools, missing: Bools) -> Any:
+def _reasons(view: View, stated: Floats, thin: Bools, missing: Bools) -> Any:
     """Say, for each state and API, where the answer has little behind it."""
     reasons = np.full((missing.shape[1], len(view.apis)), "", object)
     few = view.traces < _FEW_TRACES
     reasons[:, few] = [f"only {count:.0f} training traces" for count in view.traces[few]]
-    names, metrics = (
-        view.fitted.sensors.services[view.services].to_numpy(),
-        view.fitted.method.columns,
-    )
-    touches = view.touches
-    for state, api in zip(
-        *np.nonzero((touches @ (thin.any(axis=1) | missing).astype(float)).T), strict=True
-    ):
+    sensors, metrics, touches = view.fitted.sensors, view.fitted.method.columns, view.touches
+    names = sensors.services.to_numpy()[view.services]
+    sources = sensors.services.to_numpy()[sensors.source[view.services]]
+    unmeasured = (sensors.borrowed | np.isnan(sensors.mean).all(axis=1))[view.services]
+    marks = {
+        "no fresh metrics for {}": missing,
+        "training had no metrics for {}, so those given have no effect; use slowdown=": (
+            unmeasured[:, None] & ~np.isnan(stated).all(axis=1)
+        ),
+    }
+    if sensors.main >= 0:
+        capacity = sensors.capacity[view.services, None]
+        marks["training had shares of 1, and {} looks like a percentage"] = (capacity == 1) & (
+            stated[:, sensors.main] > _NO_SHARE
+        )
+    marked = thin.any(axis=1) | np.any(list(marks.values()), axis=0)
+    for state, api in zip(*np.nonzero((touches @ marked.astype(float)).T), strict=True):
         mine = touches.indices[touches.indptr[api] : touches.indptr[api + 1]]
         doubtful = dict.fromkeys(
-            f"{names[mine[s]]} {metrics[c]}"
+            f"{sources[mine[s]]} {metrics[c]}"
             for s, c in zip(*np.nonzero(thin[mine, :, state]), strict=True)
         )
-        absent = names[mine[missing[mine, state]]]
         parts = [f"little evidence at this {listed(doubtful, 3)}"] * bool(doubtful)
-        parts += [f"no fresh metrics for {listed(absent, 3)}"] * bool(len(absent))
+        for words, mark in marks.items():
+            if len(found := names[mine[mark[mine, state]]]):
+                parts.append(words.format(listed(found, 3)))
         reasons[state, api] = "; ".join(filter(None, [*parts, reasons[state, api]]))
     return reasons
 

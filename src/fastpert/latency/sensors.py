@@ -123,9 +123,7 @@ class Sensors:
         beyond = (readings > high + near / 4) | (readings < low - near)
         total, found = counts[:, :, -1:], np.where(beyond, 0, upto - below)
         judged = self.load[:, None] & ~np.isnan(readings) & (total > 0)
-        return np.where(judged, ratio(found, total), 1), judged & (
-            found < np.minimum(LEAST_EVIDENCE, total)
-        )
+        return np.where(judged, ratio(found, total), 1), judged & (found < LEAST_EVIDENCE)
 
 
 def _within_range(values: Floats, bounds: Ints) -> Floats:

@@ -15,6 +15,7 @@ from fastpert.latency.sensors import Sensors
 _QUEUE_SLOPE, _QUEUE_DOUBT, _OTHER_DOUBT = 1.0, 1.0, 0.2
 _KIND_DOUBT = 0.7  # How far, on those scales, a kind may differ from its service.
 _SHUFFLES, _RUN, _LEVELS = 199, 4, 8
+_CLEAR_CHANGE = 0.25  # Of its highest: how far a metric must move to count in very few intervals.
 _LEAST_INTERVALS = 10
 _TESTED_SERVICES, _TESTED_INTERVALS = 64, 512
 
@@ -32,7 +33,8 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, seed: int) -> Bools:
     """Mark the columns that go with delays more closely than they do when shuffled in time."""
     columns = rows.readings.shape[1]
     if len(rows.times) < _LEAST_INTERVALS:  # Too few for a shuffle to show anything.
-        return np.ones(columns, bool)
+        low, high = sensors.knots[:, :, 0], sensors.knots[:, :, -1]
+        return (high - low > _CLEAR_CHANGE * np.abs(high)).any(axis=0)
     cells = len(rows.readings)
     spent, expected = (
         np.sum([np.bincount(cell, rows.count * delay, cells) for cell in rows.cell.T], axis=0)

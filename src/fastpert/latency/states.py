@@ -19,6 +19,11 @@ Slowdown: TypeAlias = Mapping[Any, float] | None
 
 
 def read_state(fitted: Fitted, state: State) -> Floats:
+    """Return services by columns: what each reads, which is a caller's if it had no metrics."""
+    return stated_readings(fitted, state)[fitted.sensors.source]
+
+
+def stated_readings(fitted: Fitted, state: State) -> Floats:
     """Return services by columns: each service's newest fresh rows, summarised over instances."""
     if state is None:
         return np.full((len(fitted.sensors.services), len(fitted.method.columns)), np.nan)
@@ -50,8 +55,7 @@ def _read_table(fitted: Fitted, state: pd.DataFrame) -> Floats:
         if name in state.columns:
             values[:, i] = float_column(state, name)[rows]
     values[np.isinf(values)] = np.nan
-    readings = summarise(service[rows], values, len(services), method.summaries)
-    return readings[fitted.sensors.source]
+    return summarise(service[rows], values, len(services), method.summaries)
 
 
 def match_services(fitted: Fitted, names: Sequence[str]) -> Ints:

@@ -5,7 +5,7 @@ import pandas as pd
 
 from fastpert._arrays import Floats, Ints, ratio
 from fastpert.errors import listed, warn
-from fastpert.graph.tasks import LAST
+from fastpert.graph.tasks import LAST, Tasks
 from fastpert.graph.traces import Traces
 from fastpert.latency.fitted import Fitted
 
@@ -21,7 +21,11 @@ def estimate_unseen(fitted: Fitted, traces: Traces) -> Floats:
         f"{listed(traces.frame['api'].unique())}. They are estimated from the services that they "
         "call, or else from all training requests; refresh or refit the model to learn them."
     )
-    traffic, kinds = fitted.traffic, traces.tasks.kinds
+    return _from_calls(fitted, traces.tasks)
+
+
+def _from_calls(fitted: Fitted, tasks: Tasks) -> Floats:
+    traffic, kinds = fitted.traffic, tasks.kinds
     spans = traffic.count.sum(axis=0) * (fitted.kinds["stage"].to_numpy() == LAST)
     known = fitted.kinds.assign(ms=traffic.path_work.sum(axis=0), spans=spans)
     added = np.full(len(kinds), np.nan)
@@ -30,15 +34,15 @@ def estimate_unseen(fitted: Fitted, traces: Traces) -> Floats:
         mine = ratio(sums["ms"].to_numpy(), sums["spans"].to_numpy(), np.nan)
         added = np.where(np.isnan(mine), added, mine)
     added *= kinds["stage"].to_numpy() == LAST  # A span has one last task.
-    total = traces.tasks.total(np.nan_to_num(added)[traces.tasks.kind])
+    total = tasks.total(np.nan_to_num(added)[tasks.kind])
     return np.where(total > 0, total, traffic.apis["latency"].sum() / traffic.apis["weight"].sum())
 
 
 def relative_latencies(fitted: Fitted) -> Floats:
-    """Return the sorted latencies of sampled training requests, each over its API's mean."""
+    """Return the sorted latencies of sampled training requests, each over its own stand-in."""
     tasks = fitted.traffic.tasks
-    latency = tasks.total(tasks.delay * tasks.weights("critical"))[fitted.traffic.drawn]
-    return np.sort(ratio(latency, latency.mean(axis=1, keepdims=True), 1.0), axis=None)
+    latency = tasks.total(tasks.delay * tasks.weights("critical"))
+    return np.sort(ratio(latency, _from_calls(fitted, tasks), 1.0)[fitted.traffic.drawn], axis=None)
 
 
 def typical_delays(fitted: Fitted, traces: Traces, unseen: Ints) -> Floats:

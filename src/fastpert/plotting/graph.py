@@ -73,14 +73,14 @@ class GraphDisplay(Display):
             ax.text(
                 task["end"] - task["delay_ms"] / 2,
                 task["span"],
-                f"{task['weight']:.2g}",
+                f"w={task['weight']:.2g}",
                 ha="center",
                 va="center",
                 color=colour,
                 fontsize=7,
             )
         label_rows(ax, (self._spans["service"] + ": " + self._spans["operation"]).tolist())
-        ax.set_xlabel("ms since the request began; numbers are path weights")
+        ax.set_xlabel("ms since the request began; w is the path weight")
         ax.set_title(
             f"{label(self.graph.graph['api'], 50)}: {self.graph.graph['latency_ms']:.4g} ms"
         )

@@ -43,7 +43,7 @@ class PlanDisplay(Display):
         )
         ax.set_title(
             f"{services['before'].sum():g} to {services['after'].sum():g} replicas; "
-            f"SLOs met at this load: {before} to {after} of {len(latency)}"
+            f"{after} of {len(latency)} SLOs met at this load, {before} without the plan"
         )
         ax.set(xlabel="replicas", xlim=(0, None))
         ax.xaxis.get_major_locator().set_params(integer=True)

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fastpert._arrays import NO_TIME, Floats, Ints, offsets_of, run_starts
-from fastpert.errors import warn
-from fastpert.tables.checks import float_column, require_columns, time_column
+from fastpert.errors import InputError, warn
+from fastpert.tables.checks import float_column, numeric_columns, require_columns, time_column
 from fastpert.tables.metrics import summarise
 
 KEYS = ("time", "series")
@@ -32,9 +32,26 @@ class Series:
     repeated: Ints
 
 
+def require_series(frame: pd.DataFrame, target: str, features: Sequence[str] = ()) -> None:
+    """Refuse a table that lacks a column, or that holds several series without saying so."""
+    table = "series table"
+    require_columns(frame, table, ("time",), "Give it a column 'time'; an index isn't read.")
+    require_columns(frame, table, (target, *features), "Check target= and features=.")
+    if "series" in frame.columns:
+        return
+    for name in frame.columns.difference(["time", *numeric_columns(frame, ())], sort=False):
+        text = frame[name].astype(str)
+        at_once = text.groupby(frame["time"].to_numpy()).nunique().max()
+        if at_once > 1 or (name == "service" and text.nunique() > 1):
+            raise InputError(
+                f"The series table has no column 'series', but {name!r} tells its rows apart. "
+                "Rename that to 'series', or drop it to forecast their mean."
+            )
+
+
 def check_series(frame: pd.DataFrame, target: str, features: Sequence[str]) -> Series:
     """Check a series table. Features that it lacks come back as NaN."""
-    require_columns(frame, "series table", ("time", target), "Name the column with target=.")
+    require_series(frame, target)
     time = time_column(frame, "time")
     columns = [
         float_column(frame, n) if n in frame.columns else np.full(len(frame), np.nan)
