@@ -28,7 +28,7 @@ def test_a_graph_shows_its_critical_path_and_names_stay_text(ax):
     assert sum(bar.get_width() for bar in critical) == pytest.approx(10)
     assert texts(ax.get_yticklabels())[:2] == [r"\$\a\$: op", "b: op"]
     assert max(map(len, texts(ax.get_yticklabels()))) < 50
-    assert "0.33" in texts(ax.texts)
+    assert "w=0.33" in texts(ax.texts)
 
 
 def test_latency_over_time(model, traces, ax):

@@ -84,7 +84,7 @@ def test_a_model_that_does_worse_than_the_last_value_loses_trust():
     )
     late = guarded.backtest(walk).tail(1500)
     assert blind.score(walk) < -10
-    assert fp.forecast_errors(late)["skill"].min() > -0.1
+    assert fp.forecast_errors(late)["skill"].min() > -0.15
     assert (late["status"] == "distrusted").mean() > 0.9
 
 

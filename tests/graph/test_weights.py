@@ -107,7 +107,7 @@ def test_broken_traces_still_give_sound_graphs_in_any_order(forest, data):
     spans["start"] += pd.to_timedelta(some([0, 0, 0, -30, 7, 100_000]), unit="ms")
     spans["duration"] *= some([1, 1, 1, 1, 0, -1])
     spans["span_id"] += some([0, 0, 0, 0, 1])
-    spans["parent_id"] += some([0, 0, 0, 0, 2, 50])
+    spans["parent_id"] = spans["parent_id"].astype(float) + some([0, 0, 0, 0, 2, 50])
     spans = spans.loc[spans.index.repeat(some([1, 1, 1, 0, 2]))]
     traces = fp.TracePERTGraph().build(spans)
     report = traces.report

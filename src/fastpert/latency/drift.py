@@ -35,7 +35,7 @@ def drift_report(model: FastPERTRegressor, traces: Traces, quantile: float = 0.9
     errors = latency_errors(frame[known], mean[known], {level: upper[known]}).drop(ALL_APIS)
     values = pd.DataFrame(
         {
-            "new_shapes": ~np.isin(tasks.shapes(), fitted.traffic.shapes),
+            "new_shapes": ~np.isin(tasks.shapes(), fitted.traffic.shapes, kind="sort"),
             "new_calls": tasks.total(
                 (~tasks.kinds.index.isin(fitted.kinds.index))[tasks.kind].astype(int)
             )

@@ -124,7 +124,7 @@ def _span_keys(frame: pd.DataFrame) -> tuple[Ints, Ints, Ints]:
         span, parent = (ids.cast(pa.int64(), safe=False).fill_null(NO_ID) for ids in (span, parent))
         return span.to_numpy(), parent.to_numpy(), np.array([0, -1])
     parent = hash_ids(parent)
-    parent[np.isin(parent, hash_ids(pa.chunked_array([_NO_PARENT_WORDS])))] = NO_ID
+    parent[np.isin(parent, hash_ids(pa.chunked_array([_NO_PARENT_WORDS])), kind="sort")] = NO_ID
     return hash_ids(span), parent, hash_ids(pa.chunked_array([_PLACEHOLDER_IDS]))
 
 

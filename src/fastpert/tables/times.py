@@ -198,7 +198,7 @@ def _parse_dates(words: pd.Series, dayfirst: bool, zoned: bool) -> pd.Series:
         if pattern is not None and pattern.startswith(("%Y-%d", "%Y/%d")):
             break
         parsed = pd.to_datetime(left, format=pattern or "mixed", errors="coerce", utc=zoned)
-        dates[left.index] = parsed.dt.as_unit("ns")
+        dates = dates.fillna(parsed.dt.as_unit("ns"))
         if pd.isna(parsed.iloc[0]):
             break
         left = left[parsed.isna()]
