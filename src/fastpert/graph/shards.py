@@ -169,7 +169,8 @@ class TraceShards:
                 future = client.compute(parts[0])
                 while True:
                     with suppress(TimeoutError):
-                        return future.result(timeout=1)
+                        # Large arrays arrive read-only, which scipy's indexing refuses.
+                        return copy.deepcopy(future.result(timeout=1))
                     bar.update()
 
 
