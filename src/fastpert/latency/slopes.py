@@ -34,7 +34,7 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, seed: int) -> Bools:
     columns = rows.readings.shape[1]
     if len(rows.times) < _LEAST_INTERVALS:  # Too few for a shuffle to show anything.
         low, high = sensors.knots[:, :, 0], sensors.knots[:, :, -1]
-        return (high - low > _CLEAR_CHANGE * np.abs(high)).any(axis=0)
+        return np.asarray((high - low > _CLEAR_CHANGE * np.abs(high)).any(axis=0))
     cells = len(rows.readings)
     spent, expected = (
         np.sum([np.bincount(cell, rows.count * delay, cells) for cell in rows.cell.T], axis=0)
