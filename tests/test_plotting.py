@@ -78,3 +78,9 @@ def test_a_plan_before_and_after(simulator, model, usual, ax):
     fp.PlanDisplay.from_plan(plan, ax=ax)
     assert f"{simulator.replicas.sum()} to {sum(plan.replicas.values())} replicas" in ax.get_title()
     assert sorted(texts(ax.get_yticklabels())) == simulator.services
+
+
+def test_idle_time_between_bursts_is_left_out(model, traces):
+    bursts = traces[[*range(300), *range(len(traces) - 300, len(traces))]]
+    assert "idle time" in fp.LatencyDisplay.from_estimator(model, bursts).ax_.get_xlabel()
+    assert fp.LatencyDisplay.from_estimator(model, traces).ax_.get_xlabel() == "time (UTC)"

@@ -48,42 +48,25 @@ class LatencyDisplay(Display):
 
     def _draw(self, ax: Any) -> None:
         rows = self.requests.iloc[:: len(self.requests) // _MOST_POINTS + 1]
-        ax.scatter(
-            rows["start"],
-            rows["latency_ms"],
-            4,
-            "#333333",
-            alpha=0.45,
-            linewidths=0,
-            label="measured",
-            zorder=3,
-        )
-        # Bands break where nothing was traced.
-        gaps = rows["start"].diff()
-        joined = (
-            ~(gaps > max(200 * gaps.median(), gaps.sum() / 100)) if len(rows) > 1 else gaps.isna()
-        )
+        # Bands break where nothing was traced. If that is most of the time, it is left out.
+        gaps = rows["start"].diff().dt.total_seconds().fillna(0)
+        joined = gaps <= max(200 * gaps.median(), gaps.sum() / 100)
+        bursts = gaps[~joined].sum() > gaps.sum() / 2
+        x = np.arange(len(rows)) if bursts else rows["start"]
+        dots = {"alpha": 0.45 if len(rows) < 1000 else 0.25, "linewidths": 0, "zorder": 3}
+        ax.scatter(x, rows["latency_ms"], 4, "#333333", label="measured", **dots)
         for low, high, alpha in (("p5", "p95", 0.2), ("p25", "p75", 0.35)):
-            ax.fill_between(
-                rows["start"],
-                rows[low],
-                rows[high],
-                where=joined,
-                color=MAIN,
-                alpha=alpha,
-                linewidth=0,
-                label=f"predicted {low} to {high}",
-            )
-        ax.plot(
-            rows["start"],
-            rows["p50"].where(joined),
-            color=MAIN,
-            linewidth=1.2,
-            label="predicted median",
-        )
+            band = {"color": MAIN, "alpha": alpha, "linewidth": 0, "where": joined}
+            ax.fill_between(x, rows[low], rows[high], label=f"predicted {low} to {high}", **band)
+        ax.plot(x, rows["p50"].where(joined), color=MAIN, linewidth=1.2, label="predicted median")
         wide = rows["latency_ms"].max() > 20 * rows["latency_ms"].median() > 0
         ax.set(ylabel="latency (ms)", title=label(self.api, 70), yscale="log" if wide else "linear")
-        time_axis(ax)
+        if bursts:
+            ticks = np.linspace(0, len(rows) - 1, 5).astype(int)
+            ax.set_xticks(ticks, rows["start"].iloc[ticks].dt.strftime("%b %d %H:%M:%S"))
+            ax.set_xlabel("requests in order (UTC); idle time is left out")
+        else:
+            time_axis(ax)
         legend_below(ax)
 
 
