@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -40,6 +42,19 @@ def test_the_gradient_equals_finite_differences(kind):
         (total(loss, score + step) - total(loss, score - step)) / 2e-6 for step in 1e-6 * np.eye(12)
     ]
     np.testing.assert_allclose(loss.derivatives(score)[0], numeric, rtol=1e-5)
+
+
+def test_beyond_its_bound_a_stall_pulls_as_if_it_were_at_the_bound():
+    loss, score = random_loss(DevianceLoss)
+    slowdown = np.exp(score)
+    capped = replace(
+        loss,
+        latency=np.minimum(loss.latency, 1.1 * loss.paths @ slowdown),
+        delay=np.minimum(loss.delay, 1.2 * slowdown),
+    )
+    assert (capped.latency < loss.latency).any() and (capped.delay < loss.delay).any()
+    bounded = replace(loss, group_bound=1.1, row_bound=1.2)
+    np.testing.assert_allclose(bounded.derivatives(score)[0], capped.derivatives(score)[0], 1e-6)
 
 
 def test_the_squared_losss_curvature_bounds_its_hessian():

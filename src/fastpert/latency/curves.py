@@ -87,12 +87,11 @@ def locate(
             np.zeros(readings.shape, np.float32),
             np.zeros(readings.shape, np.float32),
         )
+    ranges_beyond = ratio(np.nan_to_num(here - high).clip(0), high - low)
     main, capacity = (column == sensors.main)[:, None], sensors.capacity[service, None]
-    low, high, here = (np.where(main, queueing(x / capacity), x) for x in (low, high, here))
-    beyond = np.nan_to_num(here - high).clip(0)
-    ranges_beyond = ratio(beyond, high - low)
+    queued = np.nan_to_num(queueing(here / capacity) - queueing(high / capacity)).clip(0)
     # A trend is trusted for as far again as it was seen. Load goes on rising, ever more slowly.
     onward = np.minimum(ranges_beyond, 1) + sensors.load[column, None] * np.log(
         np.maximum(ranges_beyond, 1)
     )
-    return knot, part + 0 * readings, onward, beyond * main
+    return knot, part + 0 * readings, onward, queued * main

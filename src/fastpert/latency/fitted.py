@@ -97,11 +97,19 @@ class Fitted:
             if len(mine):
                 yield self.view(np.array([i])), mine
 
-    def slowdowns(self, kinds: Ints, services: Ints, readings: Floats) -> Floats:
-        """Return kinds by states. `readings` runs over sorted `services`, columns and states."""
+    def responses(self, kinds: Ints, services: Ints, readings: Floats) -> Floats:
+        """Return kinds by states: the slowdown of ordinary time, which is that outside stalls.
+
+        `readings` runs over sorted `services`, columns and states.
+        """
         response = self.curves or self.trees
         assert response is not None
         return response.slowdowns(self.sensors, kinds, services, readings)
+
+    def slowdowns(self, kinds: Ints, services: Ints, readings: Floats) -> Floats:
+        """Return the same for the mean, stalls included."""
+        floor = self.traffic.floor[kinds, None]
+        return floor + (1 - floor) * self.responses(kinds, services, readings)
 
     def services_seen_by(self, kinds: Ints) -> Ints:
         """Return the sorted services whose metrics some kinds see."""
@@ -170,19 +178,14 @@ class View:
         read = np.pad(~np.isnan(readings).all(axis=1), ((0, 1), (0, 0)))
         # Kinds without a reading replay as recorded, and so keep the variety of training's states.
         # Those that never had metrics met no slowdown, so either way is the same for them.
-        set_by_state = read[self._sides].any(axis=1) | ~self._measured[:, None]
-        plain = factors is None and set_by_state.all()
-        factors = np.ones((len(self.kinds), 1)) if factors is None else factors
-        as_recorded = factors * ~set_by_state
-        latencies = self.replay.latencies(slowdowns * set_by_state, as_recorded)
+        as_recorded = ~read[self._sides].any(axis=1) & self._measured[:, None]
+        latencies = self.replay.latencies(slowdowns, factors, as_recorded)
         if self.fitted.calibration.reshapes:
-            usual = (
-                self.usual
-                if plain
-                else self.replay.latencies(
-                    self._usual_slowdowns * factors * set_by_state, as_recorded
-                )
-            )
+            if factors is None and not as_recorded.any():
+                usual = self.usual
+            else:
+                slowdowns = self._usual_slowdowns * (1 if factors is None else factors)
+                usual = self.replay.latencies(slowdowns, factors, as_recorded)
             latencies = self.fitted.calibration.reshaped(latencies, usual)
         latencies.sort()
         return latencies

@@ -19,8 +19,9 @@ from fastpert.latency.method import Method
 from fastpert.latency.recency import best_half_life, recency
 from fastpert.latency.rows import LEAST_DELAY, make_rows, metric_sources, thinned
 from fastpert.latency.sensors import Sensors
+from fastpert.latency.stalls import find_stalls
 from fastpert.latency.summary import Summary
-from fastpert.latency.traffic import blend, describe
+from fastpert.latency.traffic import Met, blend, describe
 from fastpert.latency.trees import TreeLearner, Trees
 from fastpert.tables.metrics import STALE_STEPS, Metrics
 
@@ -69,9 +70,13 @@ def _fit(
         valid_problem = problem(valid) if valid is not None else None
         booster, kept = boost(problem(learned), valid_problem, rounds, settings, method, bar)
         rounds = kept if booster is not None else rounds
-    response, slowdown = learner.compile(booster, rounds)
+    compiled, response = learner.compile(booster, rounds)
+    floor, stalled = np.zeros(rows.kinds), np.zeros(len(rows))
+    if isinstance(compiled, Curves):
+        floor, stalled = find_stalls(rows, response, usual)
+    met = Met(learned, rows, response, stalled, floor)
     half_life = (
-        best_half_life(learned, rows, slowdown)
+        best_half_life(learned, rows, met.slowdown)
         if isinstance(method.half_life, str)
         else method.half_life
     )
@@ -79,10 +84,10 @@ def _fit(
     return Fitted(
         method=method,
         sensors=sensors,
-        curves=response if isinstance(response, Curves) else None,
-        trees=response if isinstance(response, Trees) else None,
+        curves=compiled if isinstance(compiled, Curves) else None,
+        trees=compiled if isinstance(compiled, Trees) else None,
         usual=usual,
-        traffic=describe(summary, recency(summary, half_life), learned, rows, slowdown, **draws),
+        traffic=describe(summary, recency(summary, half_life), met, **draws),
         calibration=Calibration(),
         rounds=rounds,
         max_age=int(np.median(metrics.max_age))
@@ -140,7 +145,7 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
     weight = recency(summary, None)
     learned = thinned(summary, _SLOPE_ENTRIES)
     rows = make_rows(learned, metrics, method, metric_sources(summary, metrics, method))
-    slowdown, old = np.ones(len(rows)), np.flatnonzero(rows.kind < len(known))
+    response, old = np.ones(len(rows)), np.flatnonzero(rows.kind < len(known))
     for mine in split_by(rows.interval[old] // 64, len(rows.times) // 64 + 1):
         mine = old[mine]
         (kinds, kind), (times, time) = (
@@ -149,8 +154,11 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
         if len(mine):
             services = fitted.services_seen_by(kinds)
             readings = fitted.read(metrics, services, rows.times[times])
-            slowdown[mine] = fitted.slowdowns(kinds, services, readings)[kind, time]
-    new = describe(summary, weight, learned, rows, slowdown)
+            response[mine] = fitted.responses(kinds, services, readings)[kind, time]
+    usual = np.append(fitted.usual, _usual(summary)[len(known) :])
+    floor = np.pad(fitted.traffic.floor, (0, len(usual) - len(known)))
+    stalled = find_stalls(rows, response, usual)[1] if fitted.curves else np.zeros(len(rows))
+    new = describe(summary, weight, Met(learned, rows, response, stalled, floor))
     # The memory stays as long as it was: new requests push out their own weight of old ones.
     share = new.apis["weight"].sum() / fitted.traffic.apis["weight"].sum()
     traffic = blend(fitted.traffic, new, 1.0 if method.half_life is None else float(np.exp(-share)))
@@ -158,5 +166,5 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
         fitted,
         traffic=traffic,
         until=max(fitted.until, int(rows.times[-1])),
-        usual=np.append(fitted.usual, _usual(summary)[len(known) :]),
+        usual=usual,
     )

@@ -8,6 +8,7 @@ from fastpert._sparse import entry_rows, summing, values_at, with_data
 from fastpert.latency.method import Method
 from fastpert.latency.objective import DevianceLoss, Loss, SquaredLoss
 from fastpert.latency.rows import Rows, spaced_sample
+from fastpert.latency.stalls import stall_bound
 from fastpert.latency.summary import Summary
 
 
@@ -39,7 +40,9 @@ def make_loss(summary: Summary, rows: Rows, usual: Floats, method: Method) -> Lo
         scale = ratio(by_api @ size, by_api @ (size * latency))
         share = rows.spread(summary.count, interval).T @ scale[api] * usual[rows.kind]
         relative = rows.delay / usual[rows.kind]
+        traces = np.ones(1) if method.paths == "longest" else size**2 / groups["square"].to_numpy()
         loss = DevianceLoss(paths, size * scale[api], latency, share, relative, method.task_weight)
+        loss.group_bound, loss.row_bound = stall_bound(traces), stall_bound(rows.size)
     if method.paths == "longest":
         _take_longest_paths(
             loss, summary, rows, scale, 1 if method.loss == "squared" else usual[rows.kind]

@@ -54,12 +54,16 @@ class SquaredLoss(Loss):
         return 2 * (gradient + weight * (score - self.delay)), 2 * (curvature + weight)
 
 
+@dataclass
 class DevianceLoss(Loss):
     """Half the Poisson deviance. A score is a log slowdown, and delays are relative to usual.
 
-    Its minimum is at the mean, unlike squared log error's, yet a 40-second stall pulls on it in
-    proportion to its length, not to the square.
+    Its minimum is at the mean, unlike squared log error's. A group or row that took more than its
+    bound times the prediction is a stall, and pulls no harder than one at the bound.
     """
+
+    group_bound: Floats | float = np.inf
+    row_bound: Floats | float = np.inf
 
     def group_losses(self, score: Floats) -> Floats:
         slowdown = np.exp(score)
@@ -68,11 +72,14 @@ class DevianceLoss(Loss):
     def derivatives(self, score: Floats) -> tuple[Floats, Floats]:
         slowdown = np.exp(score)
         paths, weight = self._paths(slowdown), self.task_weight * self.tasks
-        excess = self.latency / (paths @ slowdown + _TINY)
-        gradient = slowdown * (paths.T @ (self.requests * (1 - excess)))
-        curvature = paths.T @ (self.requests * _step_scale(excess))
-        curvature += weight * _step_scale(self.delay / slowdown)
-        return gradient + weight * (slowdown - self.delay), slowdown * curvature
+        of_groups = _pull(self.latency / (paths @ slowdown + _TINY), self.group_bound)
+        gradient, curvature = (
+            slowdown * (paths.T @ (self.requests * of_group) + weight * of_row)
+            for of_group, of_row in zip(
+                of_groups, _pull(self.delay / slowdown, self.row_bound), strict=True
+            )
+        )
+        return gradient, curvature
 
 
 def deviance(observed: Floats, predicted: Floats) -> Floats:
@@ -80,7 +87,11 @@ def deviance(observed: Floats, predicted: Floats) -> Floats:
     return observed * np.log((observed + _TINY) / (predicted + _TINY)) - observed + predicted
 
 
-def _step_scale(excess: Floats) -> Floats:
-    """Scale the curvature so that Newton's step is log(excess); its own would be excess - 1."""
+def _pull(excess: Floats, bound: Floats | float) -> tuple[Floats, Floats]:
+    """Return a gradient, and the curvature that makes Newton's step log(excess).
+
+    So a leaf of nothing but stalls, which the metrics then explain, still takes a full step.
+    """
+    gradient = 1 - np.minimum(excess, bound)
     step = np.log(np.maximum(excess, 0.05)) + _TINY
-    return np.expm1(step) / step
+    return gradient, np.minimum(np.expm1(step), bound - 1) / step

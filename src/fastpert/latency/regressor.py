@@ -18,6 +18,7 @@ from fastpert.latency import requests, scenarios
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.fitting import fit_summary, refreshed
 from fastpert.latency.method import Method, resolve
+from fastpert.latency.migrations import migrate
 from fastpert.latency.requests import check_traces
 from fastpert.latency.states import Slowdown, State
 from fastpert.latency.summary import Summary, counted, merge, summarise
@@ -75,6 +76,7 @@ class FastPERTRegressor(RegressorMixin, Estimator):
     """
 
     _state = Fitted
+    _migrate = staticmethod(migrate)
 
     def __init__(
         self,

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from fastpert._arrays import Floats, Ints, owners, ratio, spaced
+from fastpert._arrays import Bools, Floats, Ints, owners, ratio, spaced
 from fastpert._sparse import entry_rows, summing, values_at, with_data
 from fastpert.graph.tasks import Tasks
 from fastpert.latency.circuit import Circuit
 from fastpert.latency.method import Method
 from fastpert.latency.summary import own_work
-from fastpert.latency.traffic import Traffic
+from fastpert.latency.traffic import Traffic, usual_delays
 
 _AVERAGED, _LEAST_AVERAGED, _MOST_AVERAGED = 1536, 16, 256  # Traces in all, and per API.
 
@@ -48,6 +49,16 @@ class Mean:
         return sparse.csr_array(parts.multiply(slowdown))
 
 
+class _Distribution(NamedTuple):
+    """The drawn traces. Each matrix takes a factor per kind to the lengths of their segments."""
+
+    circuit: Circuit
+    sinks: Ints
+    relieved: sparse.csr_array  # Ordinary time, with the slowdown that it met divided out.
+    ordinary: sparse.csr_array
+    stalled: sparse.csr_array
+
+
 class Replay:
     """Some APIs of the traffic, prepared for evaluation. Slowdowns run over `kinds`."""
 
@@ -60,14 +71,15 @@ class Replay:
             sparse.csr_array(matrix[:, self.kinds]) for matrix in (count, *sums)
         )
 
-    def _sample(self, drawn: Ints) -> tuple[Tasks, Floats, Ints, Ints]:
-        """Return distinct drawn traces, the slowdowns they met, their columns and the draws."""
+    def _sample(self, drawn: Ints) -> tuple[Tasks, Floats, Floats, Ints, Ints]:
+        """Return distinct drawn traces, what their tasks met, their columns, and the draws."""
         traces, place = np.unique(drawn, return_inverse=True)
         tasks = self.traffic.tasks.take(traces)
         column = np.full(len(tasks.kinds), -1, np.int32)
         column[self.kinds] = np.arange(len(self.kinds))
-        met = self.traffic.met[self.traffic.tasks.positions(traces)]
-        return tasks, met, column[tasks.kind], place.reshape(drawn.shape)
+        at = self.traffic.tasks.positions(traces)
+        met, stalled = self.traffic.met[at], self.traffic.stalled[at]
+        return tasks, met, stalled, column[tasks.kind], place.reshape(drawn.shape)
 
     @cached_property
     def mean(self) -> Mean:
@@ -80,7 +92,7 @@ class Replay:
             )
         most = int(np.clip(_AVERAGED // len(self.traffic.apis), _LEAST_AVERAGED, _MOST_AVERAGED))
         drawn = self.traffic.drawn[self.apis]
-        tasks, met, column, place = self._sample(drawn[:, spaced(drawn.shape[1], most)])
+        tasks, met, stalled, column, place = self._sample(drawn[:, spaced(drawn.shape[1], most)])
         api = np.empty(len(tasks), np.int64)
         api[place] = np.arange(len(self.apis))[:, None]
         share, trace = np.bincount(place.ravel()) / place.shape[1], owners(tasks.offsets)
@@ -88,7 +100,7 @@ class Replay:
         if paths == "longest":
             delay = usual[column] * (column >= 0)
         else:
-            delay = tasks.delay / met * own_work(tasks) * (column >= 0)
+            delay = usual_delays(tasks, met, stalled) * (column >= 0)
             delay, direct = self._raked(delay, api[trace], column.clip(0), share[trace])
         circuit = Circuit.of(tasks, idle_waits=paths != "longest")
         lengths = circuit.lengths(column, len(self.kinds), delay)
@@ -124,28 +136,37 @@ class Replay:
         return delay * scale, with_data(on_path, on_path.data * lacking)
 
     @cached_property
-    def _distribution(self) -> tuple[Circuit, sparse.csr_array, sparse.csr_array, Ints]:
-        tasks, met, column, place = self._sample(self.traffic.drawn[self.apis])
+    def _distribution(self) -> _Distribution:
+        tasks, met, stalled, column, place = self._sample(self.traffic.drawn[self.apis])
         circuit = Circuit.of(tasks)
         recorded = (tasks.delay * own_work(tasks) * (column >= 0)).astype(np.float32)
-        relieved, recorded = (
-            circuit.lengths(column, len(self.kinds), d) for d in (recorded / met, recorded)
-        )
-        return circuit, relieved, recorded, circuit.sinks[place]
+        ordinary = recorded * (1 - stalled)
+        delays = (ordinary / met, ordinary, recorded * stalled)
+        lengths = (circuit.lengths(column, len(self.kinds), delay) for delay in delays)
+        return _Distribution(circuit, circuit.sinks[place], *lengths)
 
     @property
     def size(self) -> int:
         """The number of values that `latencies` works on for each state."""
-        return len(self._distribution[0].left)
+        return len(self._distribution.circuit.left)
 
-    def latencies(self, slowdowns: Floats, as_recorded: Floats | None = None) -> Floats:
-        """Return states by APIs by draws, from kinds by states.
+    def latencies(
+        self, slowdowns: Floats, factors: Floats | None = None, as_recorded: Bools | None = None
+    ) -> Floats:
+        """Return states by APIs by draws, from kinds by states. `slowdowns` include the `factors`.
 
-        `as_recorded` scales tasks as they were recorded, under whatever conditions they met.
+        Tasks that are marked `as_recorded` keep whatever conditions they met.
         """
-        circuit, relieved, recorded, sinks = self._distribution
-        lengths = relieved @ slowdowns.clip(0).astype(np.float32)
+        circuit, sinks, relieved, ordinary, stalled = self._distribution
+        floor = self.traffic.floor[self.kinds, None]
+        factors = np.ones(floor.shape) if factors is None else factors
+        response = ((slowdowns - floor * factors) / (1 - floor)).clip(0)
         if as_recorded is not None and as_recorded.any():
-            lengths += recorded @ as_recorded.astype(np.float32)
+            lengths = relieved @ (response * ~as_recorded).astype(np.float32)
+            lengths += ordinary @ (factors * as_recorded).astype(np.float32)
+        else:
+            lengths = relieved @ response.astype(np.float32)
+        if stalled.nnz:
+            lengths += stalled @ factors.astype(np.float32)
         finish = circuit.finish(lengths[:, 0] if lengths.shape[1] == 1 else lengths)
         return np.ascontiguousarray(np.moveaxis(finish.reshape(lengths.shape)[sinks], 2, 0))

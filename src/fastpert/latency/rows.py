@@ -23,6 +23,7 @@ class Rows:
         times: The intervals.
         interval, kind: Of each row.
         count, delay: Its weighted number of tasks, and their mean delay.
+        size: How many tasks of equal weight those are worth.
         cell: For each side that a row sees, its row of `readings`.
         readings: Metrics of (service, interval) cells; the last row is NaN, for no service.
         cell_service, cell_interval: Of each cell, sorted by service.
@@ -35,6 +36,7 @@ class Rows:
     kind: Ints
     count: Floats
     delay: Floats
+    size: Floats
     cell: Ints
     readings: Floats
     cell_service: Ints
@@ -120,6 +122,7 @@ def make_rows(summary: Summary, metrics: Metrics, method: Method, sources: pd.Se
     by_interval = summing(interval, len(times))
     count = (by_interval @ summary.count).sorted_indices()
     interval, kind = entry_rows(count), count.indices.astype(np.int64)
+    weight, square = (by_interval @ summary.groups[["weight", "square"]].to_numpy()).T
     services, source = sources.index, sources.to_numpy()
     side_service = services_of(summary.kinds, services, source, method)
     keys = np.where(side_service < 0, len(services), side_service)[kind] * len(times)
@@ -133,6 +136,7 @@ def make_rows(summary: Summary, metrics: Metrics, method: Method, sources: pd.Se
         kind=kind,
         count=count.data,
         delay=values_at(by_interval @ summary.delay, interval, kind) / count.data,
+        size=count.data * (weight / square)[interval],
         cell=cell[:-1].reshape(keys.shape),
         readings=metrics.at(
             measured, times[cell_interval], method.features, method.join, method.summaries

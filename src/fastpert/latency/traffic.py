@@ -1,6 +1,6 @@
 """What each API's requests consist of, with the slowdown that they met divided out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -27,9 +27,11 @@ class Traffic:
         count, work, path_count, path_work: APIs by kinds: tasks and their milliseconds at
             slowdown 1, plain and with path weights.
         tasks: The sampled traces, with their recorded delays.
-        met: The slowdown that each of those tasks met.
+        met, stalled: Of each of those tasks: the slowdown that its ordinary time met, and the share
+            of its delay that was a stall.
         drawn: APIs by draws: equally likely traces, from the fastest to the slowest.
         shapes: Sorted hashes of the graphs seen.
+        floor: The share of each kind's mean that stalls make up, which no metric moves.
     """
 
     apis: pd.DataFrame
@@ -39,8 +41,10 @@ class Traffic:
     path_work: sparse.csr_array
     tasks: Tasks
     met: Floats
+    stalled: Floats
     drawn: Ints
     shapes: Ints
+    floor: Floats
 
     @property
     def matrices(self) -> tuple[sparse.csr_array, ...]:
@@ -48,25 +52,43 @@ class Traffic:
         return (self.count, self.work, self.path_count, self.path_work)
 
 
+@dataclass(frozen=True)
+class Met:
+    """What the `rows` of a summary's part `learned` met. `Traffic` describes the last two."""
+
+    learned: Summary
+    rows: Rows
+    response: Floats
+    stalled: Floats
+    floor: Floats
+
+    @property
+    def slowdown(self) -> Floats:
+        """Each row's mean slowdown."""
+        floor = self.floor[self.rows.kind]
+        return floor + (1 - floor) * self.response
+
+
+def usual_delays(tasks: Tasks, met: Floats, stalled: Floats) -> Floats:
+    """Return each task's own work with the slowdown that it met divided out."""
+    return tasks.delay * own_work(tasks) * ((1 - stalled) / met + stalled)
+
+
 def describe(
-    summary: Summary,
-    weight: pd.Series,
-    learned: Summary,
-    rows: Rows,
-    slowdown: Floats,
-    most_draws: int = _MOST_REPLAYED,
+    summary: Summary, weight: pd.Series, met: Met, most_draws: int = _MOST_REPLAYED
 ) -> Traffic:
-    """Describe a summary's traffic. `rows` and their `slowdown` belong to its part `learned`."""
+    """Describe a summary's traffic, given each interval's weight."""
+    if (met.response <= 0).any():
+        met = replace(met, response=np.maximum(met.response, _LEAST_SLOWDOWN))
     groups, names = summary.groups, summary.groups["api"].cat.categories
     recent = weight.loc[groups["interval"]].to_numpy()
     by_api = summing(groups["api"].array.codes, len(names), recent)
-    slowdown = np.maximum(slowdown, _LEAST_SLOWDOWN) if (slowdown <= 0).any() else slowdown
     count, delay, path_count, path_delay = (by_api @ matrix for matrix in summary.matrices)
-    mean_slowdown = _mean_slowdown(learned, weight, rows, slowdown)
+    mean_slowdown = _mean_slowdown(met, weight)
 
     def relieved(matrix: sparse.csr_array) -> sparse.csr_array:
-        met = values_at(mean_slowdown, entry_rows(matrix), matrix.indices)
-        return with_data(matrix, matrix.data / np.where(met > 0, met, 1))
+        mean = values_at(mean_slowdown, entry_rows(matrix), matrix.indices)
+        return with_data(matrix, matrix.data / np.where(mean > 0, mean, 1))
 
     apis = pd.DataFrame(
         {
@@ -80,14 +102,14 @@ def describe(
         },
         pd.Index(names, dtype=object, name="api"),
     )
-    sample = _candidates(summary.sample, rows, len(names), most_draws)
+    sample = _candidates(summary.sample, met.rows, len(names), most_draws)
     frame, tasks = sample.frame, sample.tasks
-    row = rows.find(frame["interval"].to_numpy(), tasks.sizes, tasks.kind)
-    met = np.append(slowdown, 1)[row]
+    row = met.rows.find(frame["interval"].to_numpy(), tasks.sizes, tasks.kind)
+    conditions = (np.append(met.response, 1)[row], np.append(met.stalled, 0)[row])
     chance = (
         frame["weight"].to_numpy() * weight.reindex(frame["interval"], method="nearest").to_numpy()
     )
-    drawn = _draw(tasks, met, frame["api"].array.codes, chance, len(names), most_draws)
+    drawn = _draw(tasks, conditions, frame["api"].array.codes, chance, len(names), most_draws)
     return Traffic(
         apis,
         count,
@@ -96,6 +118,7 @@ def describe(
         relieved(path_delay),
         *drawn,
         np.unique(tasks.shapes()),
+        met.floor,
     )
 
 
@@ -128,28 +151,26 @@ def blend(old: Traffic, new: Traffic, decay: float) -> Traffic:
     tasks = join_tasks([old.tasks, new.tasks]).with_kinds(kinds)
     drawn = _draw(
         tasks,
-        np.append(old.met, new.met),
+        (np.append(old.met, new.met), np.append(old.stalled, new.stalled)),
         np.concatenate(api),
         np.concatenate(chance),
         len(names),
         _MOST_REPLAYED,
     )
-    return Traffic(apis, *matrices, *drawn, np.union1d(old.shapes, new.shapes))  # type: ignore[call-arg]
+    return Traffic(apis, *matrices, *drawn, np.union1d(old.shapes, new.shapes), new.floor)  # type: ignore[call-arg]
 
 
-def _mean_slowdown(
-    learned: Summary, weight: pd.Series, rows: Rows, slowdown: Floats
-) -> sparse.csr_array:
+def _mean_slowdown(met: Met, weight: pd.Series) -> sparse.csr_array:
     """Return APIs by kinds. Dividing total delay by this leaves the fitted mean without bias."""
-    groups, count = learned.groups, learned.count
+    groups, count = met.learned.groups, met.learned.count
     interval = groups["interval"].to_numpy()
     by_api = summing(
         groups["api"].array.codes,
         len(groups["api"].cat.categories),
         weight.loc[interval].to_numpy(),
     )
-    met = slowdown[rows.of_entries(count, interval)]
-    total = by_api @ with_data(count, count.data * met)
+    slowdown = met.slowdown[met.rows.of_entries(count, interval)]
+    total = by_api @ with_data(count, count.data * slowdown)
     return with_data(
         total, total.data / values_at(by_api @ count, entry_rows(total), total.indices)
     )
@@ -172,13 +193,13 @@ def _candidates(sample: Sample, rows: Rows, apis: int, most_draws: int) -> Sampl
 
 
 def _draw(
-    tasks: Tasks, met: Floats, api: Ints, chance: Floats, apis: int, most: int
-) -> tuple[Tasks, Floats, Ints]:
+    tasks: Tasks, conditions: tuple[Floats, Floats], api: Ints, chance: Floats, apis: int, most: int
+) -> tuple[Tasks, Floats, Floats, Ints]:
     """Draw at even steps along each API's sorted latencies, which matches their quantiles.
 
     Traces are sorted by latency with the slowdown divided out, and within strata as recorded.
     """
-    delay = tasks.delay / met * own_work(tasks)
+    delay = usual_delays(tasks, *conditions)
     latency = tasks.total(tasks.longest_path(delay) * delay)
     recorded = tasks.total(tasks.delay * tasks.weights("critical"))
     steps = (np.arange(draws := _draws(apis, most)) + 0.5) / draws
@@ -191,8 +212,5 @@ def _draw(
             total = chance[mine].cumsum()
             drawn[i] = mine[np.searchsorted(total, steps * total[-1])]
     kept, place = np.unique(drawn, return_inverse=True)
-    return (
-        tasks.take(kept),
-        met[tasks.positions(kept)].astype(np.float32),
-        place.reshape(drawn.shape),
-    )
+    met, stalled = (values[tasks.positions(kept)].astype(np.float32) for values in conditions)
+    return tasks.take(kept), met, stalled, place.reshape(drawn.shape)

@@ -1,0 +1,31 @@
+"""Stalls: intervals in which a task took far longer than its metrics account for.
+
+A network fault, a restart or the backlog after an overload adds its delay at any utilisation. Left
+with a task's ordinary time, it would bend the curves where it happened to fall, and a busy state
+would multiply it. So it is set apart, and added back as it was.
+"""
+
+import numpy as np
+
+from fastpert._arrays import Floats, ratio
+from fastpert.latency.rows import Rows
+
+_STALL, _CHANCE = 2.5, 3.0
+_LEAST_ORDINARY, _STEPS = 0.01, 8
+
+
+def stall_bound(size: Floats) -> Floats:
+    """Return how many times its prediction the mean of `size` delays may be without a stall."""
+    return _STALL * (1 + _CHANCE / np.sqrt(size))
+
+
+def find_stalls(rows: Rows, response: Floats, usual: Floats) -> tuple[Floats, Floats]:
+    """Return the share of each kind's time that went to stalls, and that of each row's."""
+    seen, bound = rows.delay / usual[rows.kind], stall_bound(rows.size) * response
+    # Stalls inflate the usual delay that they are measured against, so it is found in steps.
+    level = whole = rows.mean_by_kind(seen)
+    for _ in range(_STEPS):
+        capped = rows.mean_by_kind(np.minimum(seen, bound * level[rows.kind]))
+        level = np.maximum(capped, _LEAST_ORDINARY * whole)
+    ordinary = ratio(level[rows.kind], seen, 1.0)
+    return 1 - ratio(level, whole, 1.0), (1 - response * ordinary) * (bound * ordinary < 1)
