@@ -4,12 +4,13 @@
 
 Load follows the CPU of a real Google job, stretched from five minutes to one by interpolation. The
 models train on one day under an HPA with hourly targets, and run for six hours of another.
-The HPA gets, with hindsight, its best target for each comparison.
+The HPA gets, with hindsight, its best target for each comparison, to the percent.
 """
 
+from bisect import bisect
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +22,8 @@ from workloads import google
 import fastpert as fp
 from fastpert.autoscale.config import Planning
 
-TARGETS = np.arange(0.2, 0.75, 0.05)
-SCORES = ["replica-minutes", "minutes in breach"]
+TARGETS = np.arange(20, 84) / 100
+COST, BREACHES = range(2)
 
 
 class HPA:
@@ -64,7 +65,7 @@ def compare(data: Path, minutes: int, seed: int) -> dict[str, float]:
     history = cluster.run(yesterday, HPA(lambda minute: hourly[minute // 60]), seed, trace=True)
     traces = fp.TracePERTGraph(progress=False).build(history["spans"], history["metrics"])
     model = fp.FastPERTRegressor(features=["cpu"], progress=False).fit(traces)
-    forecaster = fp.SLOForecaster("linear", target="rate", features=[], horizon=3, progress=False)
+    forecaster = fp.SLOForecaster(target="rate", features=[], horizon=3, progress=False)
     forecaster.fit(history["metrics"].rename(columns={"service": "series"}))
     slos = {api: fp.SLO(ms) for api, ms in zip(cluster.apis, cluster.slo_ms, strict=True)}
     advisor = fp.Advisor(fp.ReplicaPlanner(model, slos, **Planning().given()), forecaster)
@@ -72,17 +73,23 @@ def compare(data: Path, minutes: int, seed: int) -> dict[str, float]:
     def controller(metrics: pd.DataFrame, _: np.ndarray) -> np.ndarray:
         return pd.Series(advisor.advise(metrics).desired)[cluster.names].to_numpy()
 
-    def score(policy) -> pd.Series:
+    def score(policy) -> tuple[int, int]:
         result = cluster.run(today[:minutes], policy, seed + 1000)
-        return pd.Series({name: result[name] for name in SCORES})
+        return result["replica-minutes"], result["minutes in breach"]
 
-    (cost, breaches), hpa = (
-        score(controller),
-        pd.DataFrame(score(HPA(lambda _, t=t: t)) for t in TARGETS),
-    )
-    # Interpolating between targets lets the HPA match our breaches, or our cost, exactly.
-    as_safe = np.interp(breaches + 1e-9, hpa[SCORES[1]].cummax(), hpa[SCORES[0]])
-    as_cheap = np.interp(cost, hpa[SCORES[0]][::-1], hpa[SCORES[1]][::-1])
+    hpa = cache(lambda target: score(HPA(lambda _: target)))
+
+    def matching(ours: tuple[int, int], same: int) -> float:
+        """Return the HPA's other score where one equals ours, between neighbouring targets."""
+        sign = 1 if same == BREACHES else -1  # Cost falls as the target rises.
+        at = bisect(
+            TARGETS, sign * ours[same], 1, len(TARGETS) - 1, key=lambda t: sign * hpa(t)[same]
+        )
+        both = np.array([hpa(target) for target in TARGETS[at - 1 : at + 1]]).T
+        return float(np.interp(sign * ours[same], sign * both[same], both[1 - same]))
+
+    cost, breaches = ours = score(controller)
+    as_safe, as_cheap = matching(ours, BREACHES), matching(ours, COST)
     return {
         "replica-minutes": cost,
         "HPA's, for equal breaches": as_safe,
@@ -94,7 +101,7 @@ def compare(data: Path, minutes: int, seed: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203, 204])
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(301, 307))
     parser.add_argument("--minutes", type=int, default=360)
     arguments = parser.parse_args()
     with ProcessPoolExecutor(2) as pool:

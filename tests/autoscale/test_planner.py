@@ -176,6 +176,28 @@ def test_advice_does_not_chase_its_own_scaling(advisor):
     assert [advisor.advise(history(100.0, n)).desired["db"] for n in (10, 12, 40, 12)] == [12] * 4
 
 
+@pytest.mark.parametrize("lag", [1, 2, 3])
+def test_one_blip_does_not_set_off_scaling_without_end(advisor, lag):
+    # Each minute's (ready, wanted): a new replica is pending for a minute.
+    cluster, advised = [(12, 12)] * (lag + 1), []
+    for minute in range(20):
+        ready, wanted = cluster[-1 - lag]
+        metrics = history(200.0 if minute == 2 else 100.0, ready, pending=wanted - ready)
+        metrics["time"] += pd.Timedelta(minutes=minute)
+        advised.append(advisor.advise(metrics).desired["db"])
+        cluster.append((min(cluster[-1][1], advised[-1]), advised[-1]))
+    assert (max(advised), advised[10:]) == (24, [12] * 10)
+
+
+def test_a_step_up_that_nothing_acts_on_is_given_up(advisor):
+    assert advisor.advise(history(150.0)).desired == {"db": 18}
+    later = [
+        history(100.0).assign(time=lambda m, n=n: m["time"] + pd.Timedelta(minutes=n))
+        for n in (1, 5)
+    ]
+    assert [advisor.advise(metrics).desired["db"] for metrics in later] == [18, 12]
+
+
 def test_upward_steps_are_capped_and_the_breach_is_foreseen(advisor):
     advice = advisor.advise(history(400.0))
     assert (

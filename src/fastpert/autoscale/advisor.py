@@ -19,6 +19,7 @@ from fastpert.tables.checks import duration_of, require_columns
 
 COLUMNS = ("time", "service", "rate", "replicas")
 _LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
+_LONGEST_LAG = pd.Timedelta("5min")  # After that, advice is taken not to have been followed.
 _MEMORY = 0.9  # Of the running errors, per step.
 
 
@@ -70,7 +71,7 @@ class Advisor:
 
     planner: ReplicaPlanner
     forecaster: SLOForecaster
-    quantile: float = 0.7
+    quantile: float = 0.9
     max_increase: float = 2.0
     calm: str | timedelta = "2min"
     max_model_age: str | timedelta = "30D"
@@ -90,6 +91,7 @@ class Advisor:
         )
         self._wanted: deque[tuple[pd.Timestamp, pd.Series]] = deque()
         self._counts = self._desired = pd.Series(dtype=float)
+        self._raised_at: dict[str, pd.Timestamp] = {}
         self._promised: dict[pd.Timestamp, pd.Series] = {}
 
     def advise(
@@ -165,9 +167,15 @@ class Advisor:
             .reindex(counts.index)
         )
         floor = np.minimum(lately.fillna(counts), counts).mask(counts.index.isin(holds), counts)
-        self._desired = planned.clip(
-            floor, np.maximum(np.ceil(counts * self.max_increase), counts + 4)
-        )
+        # Metrics lag. Taking a step up back before they show it would make them show a rollout
+        # afterwards, whose hold would repeat the step, without end.
+        before = self._desired.reindex(counts.index)
+        rising = [name for name, at in self._raised_at.items() if now - at < _LONGEST_LAG]
+        floor = np.fmax(floor, before.where(counts.index.isin(rising) & (before > counts)))
+        most = np.maximum(np.ceil(counts * self.max_increase), counts + 4)
+        self._desired = np.minimum(np.maximum(planned, floor), most)
+        raised = counts.index[self._desired > before.fillna(counts)]
+        self._raised_at |= dict.fromkeys(raised, now)
         return _whole(self._desired)
 
     def _doubts(

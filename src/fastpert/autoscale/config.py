@@ -74,7 +74,7 @@ class Planning(_Section, frozen=True):
     min_replicas: int | dict[str, int] | None = None
     max_replicas: int | dict[str, int] | None = None
     costs: dict[str, float] | None = None
-    margin: float = 0.1  # Load moves between rounds, and a minute's p95 is noisy.
+    margin: float = 0.05  # A minute's p95 is noisy.
     max_decrease: float = 0.2
 
 
