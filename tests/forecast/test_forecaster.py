@@ -84,8 +84,23 @@ def test_a_model_that_does_worse_than_the_last_value_loses_trust():
     )
     late = guarded.backtest(walk).tail(1500)
     assert blind.score(walk) < -10
-    assert fp.forecast_errors(late)["skill"].min() > -0.15
+    assert fp.forecast_errors(late)["skill"].min() > -0.1
     assert (late["status"] == "distrusted").mean() > 0.9
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", MODELS[-2:])
+def test_a_model_trained_on_a_gpu_is_reproducible_and_runs_on_a_cpu(name, tmp_path):
+    frame, state = workloads(6, seed=1), torch.cuda.get_rng_state()
+    model, twin = (
+        fp.SLOForecaster(name, epochs=4, device="cuda").fit(workloads(10)) for _ in range(2)
+    )
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    assert model.score(frame) > 0.3
+    model.save(tmp_path / "m")
+    expected = model.predict(frame)["forecast"]
+    for other in (twin, fp.load(tmp_path / "m").set_params(device="cpu")):
+        np.testing.assert_allclose(other.predict(frame)["forecast"], expected, rtol=1e-3)
 
 
 def test_breach_probability_is_calibrated(fitted):

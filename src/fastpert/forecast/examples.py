@@ -103,12 +103,19 @@ def join_examples(parts: list[Examples]) -> Examples:
     return Examples(batch, joined(list(parts), "target"), joined(list(parts), "weight"))
 
 
+def _wandering(steps: int, rng: np.random.Generator) -> Floats:
+    """Return changes that last: a random walk, and a few shifts of level that take some steps."""
+    shifts = rng.normal(0, rng.uniform(0, 15), steps) * (rng.random(steps) < 0.01)
+    gradual = lfilter([1], [1, -rng.uniform(0, 0.8)], shifts)
+    return np.cumsum(gradual + rng.normal(0, rng.uniform(0, 1), steps))
+
+
 def smoothed(grid: Grid, rng: np.random.Generator) -> Grid:
     """Return the series as if each stretch were a mean over many tasks, and with no other columns.
 
     A model that has met only noisy machines expects every change to revert, which on a smooth job
-    is worse than repeating the last value. These copies teach it to tell the two apart, and to do
-    without a column that a new workload lacks.
+    is worse than repeating the last value. These copies, whose level also wanders, teach it to tell
+    the two apart, and to do without a column that a new workload lacks.
     """
     values = np.full_like(grid.values, np.nan)
     bounds: Ints = np.unique(
@@ -124,6 +131,7 @@ def smoothed(grid: Grid, rng: np.random.Generator) -> Grid:
         smooth += rng.uniform(0, 0.7) * (1 - memory) * (raw - smooth)
         # Scheduled work adds a ripple, of some period.
         ripple = np.resize(rng.normal(size=rng.integers(2, 13)), len(raw)) * rng.uniform(-0.5, 0.5)
-        values[0, begin:end] = smooth + ripple * np.diff(smooth, prepend=smooth[0]).std()
+        change = np.diff(smooth, prepend=smooth[0]).std()
+        values[0, begin:end] = smooth + change * (ripple + _wandering(len(raw), rng))
         age[begin:end] = np.arange(end - begin)
     return replace(grid, values=values, age=age, bounds=bounds)

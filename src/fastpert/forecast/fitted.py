@@ -41,6 +41,7 @@ class FittedForecast:
         daily: Whether training had earlier days to look at.
         errors: Steps by `LEVELS`: quantiles of validation errors over their spread.
         loss: The validation loss over the last value's.
+        stands_in: Whether the last value stands in for a model that had too little history.
         queries: Those that made the series table, if a client did.
     """
 
@@ -52,6 +53,7 @@ class FittedForecast:
     weights: dict[str, Array]
     errors: Floats
     loss: float
+    stands_in: bool
     queries: dict[str, str] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,7 +96,8 @@ class FittedForecast:
             record += sums[:, place[origins - distance]] * (distance <= grid.age[origins])
         agreement, boldness, model_error, last_error, count = record
         trust = ((agreement + _PRIOR_RECORD) / (boldness + _PRIOR_RECORD) / _FULL_TRUST).clip(0, 1)
-        trust = trust if self.settings.trust else np.ones(len(origins))
+        # Squared, so that a model isn't followed for what it got right by chance.
+        trust = trust**2 if self.settings.trust else np.ones(len(origins))
         change, scale = (
             np.pad(change, ((0, 1), (0, 0)))[place[origins]],
             np.append(scale, 0)[place[origins]],

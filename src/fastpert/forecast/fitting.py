@@ -24,7 +24,7 @@ _VALIDATED = 30_000
 _SMOOTHED_SHARE = 0.25
 _LEAST_DAILY_SHARE = 0.2
 _CALIBRATED_RUN = 250
-_PRIOR_ERRORS = 20  # How many validation errors the fallback distribution is worth.
+_PRIOR_ERRORS = 20  # With this many validation errors, the fallback distribution has half the say.
 
 
 def fit_frame(
@@ -39,8 +39,9 @@ def fit_frame(
     series, columns = _chosen(frame, target, features, every=settings.scaling == "minmax")
     lengths = Lengths(usual_step(series), *map(int, window))
     grid = make_grid(series, lengths, RECORD_STEPS + lengths.horizon)
-    early, late = _origins(grid, lengths, settings.validation_fraction)
-    if min(len(early), 5 * len(late)) < _LEAST_WINDOWS and settings.model != "last":
+    early, late, latest = _origins(grid, lengths, settings.validation_fraction)
+    stands_in = min(len(early), 5 * len(late)) < _LEAST_WINDOWS and settings.model != "last"
+    if stands_in:
         warn(
             f"The history gives {len(early) + len(late)} windows of {lengths.lookback} steps, too "
             f"few to learn from. The last value stands in until you fit on at least "
@@ -71,12 +72,16 @@ def fit_frame(
         bounds,
         daily,
         weights,
-        np.zeros(0),
-        1.0,
-        dict(frame.attrs.get("queries", {})),
+        errors=np.zeros(0),
+        loss=1.0,
+        stands_in=stands_in,
+        queries=dict(frame.attrs.get("queries", {})),
     )
     return _calibrated(
-        fitted, grid, late if settings.model != "last" else np.union1d(early, late), session.device
+        fitted,
+        grid,
+        latest if settings.model != "last" else np.union1d(early, late),
+        session.device,
     )
 
 
@@ -102,15 +107,19 @@ def _chosen(
     return series, (target, *names)
 
 
-def _origins(grid: Grid, lengths: Lengths, share: float) -> tuple[Ints, Ints]:
-    """Return the origins to train on, and later ones whose targets those never reach."""
+def _origins(grid: Grid, lengths: Lengths, share: float) -> tuple[Ints, Ints, Ints]:
+    """Return origins to train on, later ones whose targets those never reach, and the latest.
+
+    Just after the training origins a model's record flatters it, so the latest ones calibrate.
+    """
     origins = np.flatnonzero(grid.rows >= lengths.lookback)
     origins = origins[~np.isnan(grid.future(origins, lengths.horizon)).all(axis=1)]
     series = grid.series_of(origins)
     sizes = np.bincount(series)
     left = sizes.cumsum()[series] - np.arange(len(origins))
     held = np.ceil(share * sizes)[series]
-    return origins[left >= held + lengths.horizon], origins[left <= held]
+    latest = left <= np.maximum(held - RECORD_STEPS, np.ceil(held / 2))
+    return origins[left >= held + lengths.horizon], origins[left <= held], origins[latest]
 
 
 def _training_examples(windows: Windows, settings: Settings, bounds: Floats) -> Examples:
@@ -150,7 +159,7 @@ def _calibrated(fitted: FittedForecast, grid: Grid, origins: Ints, device: str) 
         known = ~np.isnan(error) & (spread > 0)
         if count := known.sum():
             seen = np.quantile(error[known] / spread[known], LEVELS, method="weibull")
-            errors[step] += count / (count + _PRIOR_ERRORS) * (seen - errors[step])
+            errors[step] += (seen - errors[step]) / (1 + (_PRIOR_ERRORS / count) ** 2)
     series = grid.series_of(origins)
     squares = [
         np.bincount(series, np.nansum((actual - x) ** 2, axis=1))

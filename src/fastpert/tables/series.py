@@ -33,12 +33,13 @@ class Series:
 
 
 def require_series(frame: pd.DataFrame, target: str, features: Sequence[str] = ()) -> None:
-    """Refuse a table that lacks a column, or that holds several series without saying so."""
+    """Refuse a table that lacks a column."""
     table = "series table"
     require_columns(frame, table, ("time",), "Give it a column 'time'; an index isn't read.")
     require_columns(frame, table, (target, *features), "Check target= and features=.")
-    if "series" in frame.columns:
-        return
+
+
+def _refuse_unnamed_series(frame: pd.DataFrame) -> None:
     for name in frame.columns.difference(["time", *numeric_columns(frame, ())], sort=False):
         text = frame[name].astype(str)
         at_once = text.groupby(frame["time"].to_numpy()).nunique().max()
@@ -61,6 +62,7 @@ def check_series(frame: pd.DataFrame, target: str, features: Sequence[str]) -> S
         code, names = pd.factorize(frame["series"], sort=True)
         names = pd.Index(np.asarray(names))
     else:
+        _refuse_unnamed_series(frame)
         code, names = np.zeros(len(frame), np.int64), pd.Index([ONLY_SERIES] * min(len(frame), 1))
     if unplaced := np.count_nonzero((time == NO_TIME) | (code < 0)):
         warn(f"{unplaced:,} rows have no time or no series, and are left out.")
