@@ -132,6 +132,6 @@ def smoothed(grid: Grid, rng: np.random.Generator) -> Grid:
         # Scheduled work adds a ripple, of some period.
         ripple = np.resize(rng.normal(size=rng.integers(2, 13)), len(raw)) * rng.uniform(-0.5, 0.5)
         change = np.diff(smooth, prepend=smooth[0]).std()
-        values[0, begin:end] = smooth + change * (ripple + _wandering(len(raw), rng))
+        values[0, begin:end] = smooth + change * (ripple + _wandering(len(raw), rng) * (memory > 0))
         age[begin:end] = np.arange(end - begin)
     return replace(grid, values=values, age=age, bounds=bounds)

@@ -44,7 +44,7 @@ class _Span(msgspec.Struct, gc=False):
     duration: int | None = None
     references: tuple[_Reference, ...] | None = None
     parentSpanID: str | None = None
-    tags: msgspec.Raw = msgspec.Raw(b"null")
+    tags: msgspec.Raw = msgspec.Raw(b"null")  # Once collected, the number of its set.
     processID: str = ""
     process: _Process | None = None
 
@@ -83,10 +83,13 @@ def _collect(document: _Document | list[_Document], rows: SpanRows) -> bool:
     if not document.spans:
         return document.traceID is not None or bool(document.errors)
     known = {key: _identity_of(bytes(raw)) for key, raw in (document.processes or {}).items()}
+    origins, sets = rows.origins, rows.tag_sets
     for span in document.spans:
-        rows.origins.append(
+        origins.append(
             _identity(span.process) if span.process else known.get(span.processID, (None, None))
         )
+        # This also lets go of the file's bytes, whose memory the next file then reuses.
+        span.tags = sets.setdefault(bytes(span.tags), len(sets))  # type: ignore[assignment]
         if span.traceID is None:
             span.traceID = document.traceID
     rows.spans += document.spans
@@ -129,15 +132,13 @@ def _finish(rows: SpanRows) -> pd.DataFrame:
         else _parent(span)
         for span in spans
     ]
-    distinct: dict[bytes, int] = {}
-    which = [distinct.setdefault(bytes(span.tags), len(distinct)) for span in spans]
     triples = [
         (i, tag.key, tag.value)
-        for i, raw in enumerate(distinct)
+        for i, raw in enumerate(rows.tag_sets)
         for tag in _TAGS.decode(raw) or ()
         if tag.key in wanted
     ]
-    tags = Tags(np.array(which, np.int64), triples)
+    tags = Tags(np.array([span.tags for span in spans], np.int64), triples)
     return rows.table(
         ([s.traceID for s in spans], [s.spanID for s in spans], [p.spanID for p in parents]),
         [s.operationName for s in spans],

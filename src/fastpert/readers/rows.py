@@ -22,11 +22,15 @@ TRACE_DIGITS, SPAN_DIGITS = 32, 16
 
 @dataclass
 class SpanRows:
-    """Spans in a format's own types, with the service and instance of each."""
+    """Spans in a format's own types, with the service and instance of each.
+
+    A format whose spans often share their tags can number the distinct `tag_sets`.
+    """
 
     api_tags: Sequence[str]
     spans: list[Any] = field(default_factory=list)
     origins: list[tuple[str | None, str | None]] = field(default_factory=list)
+    tag_sets: dict[bytes, int] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

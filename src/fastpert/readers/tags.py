@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class Tags:
 
     def __init__(self, which: Ints, triples: list[tuple[int, str, Any]]) -> None:
         self._which, self._sets = which, which.max(initial=-1) + 1
-        rows, keys, values = zip(*triples, strict=True) if triples else ((), (), ())
+        rows, keys, values = (list(map(itemgetter(i), triples)) for i in range(3))
         self._rows = np.array(rows, np.int64)
         self._values = np.fromiter(values, object, len(values))
         self._keys, names = pd.factorize(np.array(keys, object))
