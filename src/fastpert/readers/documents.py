@@ -10,7 +10,7 @@ import msgspec
 import pandas as pd
 
 from fastpert.errors import InputError
-from fastpert.readers.rows import SpanRows
+from fastpert.readers.rows import Columns, SpanRows
 from fastpert.tables.frames import join_frames
 from fastpert.tables.notes import add_note
 from fastpert.tables.sources import File, Source, read_files
@@ -18,7 +18,8 @@ from fastpert.tables.sources import File, Source, read_files
 Documents: TypeAlias = Source | Mapping[str, Any] | Sequence[Any] | bytes
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".json.txt")
-_BATCH_SPANS = 20_000  # Python objects are held for this many spans at a time.
+# Spans become columns while they are still in the processor's cache, and then a part of the table.
+_CHUNK_SPANS, _BATCH_SPANS = 250, 100_000
 _SIGNS = {
     "read_otlp": rb'"(resource_?[sS]pans|batches)"\s*:',
     "read_jaeger": rb'"(operationName|processes|spanID)"\s*:',
@@ -36,7 +37,7 @@ class Format:
     decoder: msgspec.json.Decoder[Any]
     # Adds a document's spans to the rows, and says whether the document was of this format.
     collect: Callable[[Any, SpanRows], bool]
-    finish: Callable[[SpanRows], pd.DataFrame]
+    columns: Callable[[SpanRows], Columns]
     requires_service: bool = False
 
 
@@ -54,10 +55,13 @@ def read_documents(
             if rows.remarks or not documents:
                 remarks += [f"{file.name}: {remark}" for remark in rows.remarks or ["it is empty"]]
                 rows.remarks.clear()
-            if len(rows.spans) >= _BATCH_SPANS:
-                frames.append(form.finish(rows))
-                rows = SpanRows(api_tags)
-        frame = join_frames([*frames, form.finish(rows)])
+            if len(rows.spans) >= _CHUNK_SPANS:
+                rows.store(form.columns(rows))
+                if rows.stored >= _BATCH_SPANS:
+                    frames.append(rows.table())
+                    rows = SpanRows(api_tags)
+        rows.store(form.columns(rows))
+        frame = join_frames([*frames, rows.table()])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:  # In a part that was decoded late.
         problem = f"its tags or processes, or those of a file just before it, are wrong ({error})"
         raise _wrong_format(file, form, problem) from None

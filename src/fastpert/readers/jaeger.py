@@ -1,7 +1,9 @@
 """Jaeger's JSON: API replies, downloads from its UI, and bare traces."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -9,9 +11,8 @@ import numpy as np
 import pandas as pd
 
 from fastpert.readers.documents import Documents, Format, read_documents
-from fastpert.readers.rows import SpanRows, clock
-from fastpert.readers.tags import INSTANCE, Tags
-from fastpert.tables.spans import kind_number
+from fastpert.readers.rows import Columns, SpanRows, clock
+from fastpert.readers.tags import INSTANCE
 
 
 class _Tag(msgspec.Struct, gc=False):
@@ -33,6 +34,7 @@ class _Reference(msgspec.Struct, gc=False):
 # Most spans' tags, and most traces' processes, repeat others' byte for byte. They stay undecoded
 # until they turn out to be new.
 _TAGS = msgspec.json.Decoder(tuple[_Tag, ...] | None)
+_PROCESSES = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
 _PROCESS = msgspec.json.Decoder(_Process)
 
 
@@ -56,7 +58,7 @@ class _Document(msgspec.Struct, gc=False):
     errors: list[Any] | None = None
     traceID: str | None = None
     spans: list[_Span] | None = None
-    processes: dict[str, msgspec.Raw] | None = None
+    processes: msgspec.Raw = msgspec.Raw(b"null")
 
 
 def read_jaeger(
@@ -82,18 +84,24 @@ def _collect(document: _Document | list[_Document], rows: SpanRows) -> bool:
         return _collect(document.data or [], rows)
     if not document.spans:
         return document.traceID is not None or bool(document.errors)
-    known = {key: _identity_of(bytes(raw)) for key, raw in (document.processes or {}).items()}
-    origins, sets = rows.origins, rows.tag_sets
+    known = _origins(bytes(document.processes), rows)
+    rows.origins += [
+        rows.origin(*_identity(span.process)) if span.process else known[span.processID]
+        for span in document.spans
+    ]
     for span in document.spans:
-        origins.append(
-            _identity(span.process) if span.process else known.get(span.processID, (None, None))
-        )
-        # This also lets go of the file's bytes, whose memory the next file then reuses.
-        span.tags = sets.setdefault(bytes(span.tags), len(sets))  # type: ignore[assignment]
         if span.traceID is None:
             span.traceID = document.traceID
     rows.spans += document.spans
     return True
+
+
+def _origins(processes: bytes, rows: SpanRows) -> dict[str, int]:
+    if (known := rows.processes.get(processes)) is None:
+        known = rows.processes[processes] = defaultdict(lambda: rows.origin(None, None))
+        for key, raw in (_PROCESSES.decode(processes) or {}).items():
+            known[key] = rows.origin(*_identity_of(bytes(raw)))
+    return known
 
 
 @lru_cache(4096)
@@ -111,41 +119,42 @@ def _identity(process: _Process) -> tuple[str | None, str | None]:
 
 def _parent(span: _Span) -> _Reference:
     """Return the first CHILD_OF reference within the span's own trace, else a FOLLOWS_FROM."""
+    if not span.references:
+        return _Reference(span.parentSpanID)
     trace = (span.traceID or "").lower().lstrip("0")
     own = [
         reference
-        for reference in span.references or ()
+        for reference in span.references
         if not reference.traceID or reference.traceID.lower().lstrip("0") == trace
     ]
-    if span.references and not own:
-        return _Reference()
-    return min(
-        own, key=lambda r: r.refType == "FOLLOWS_FROM", default=_Reference(span.parentSpanID)
-    )
+    return min(own, key=lambda r: r.refType == "FOLLOWS_FROM", default=_Reference())
 
 
-def _finish(rows: SpanRows) -> pd.DataFrame:
-    spans, wanted = rows.spans, rows.wanted
+def _columns(rows: SpanRows) -> Columns:
+    spans, wanted, sets = rows.spans, rows.wanted, rows.tag_sets
     parents = [
         refs[0]
         if (refs := span.references) and len(refs) == 1 and refs[0].traceID == span.traceID
         else _parent(span)
         for span in spans
     ]
-    triples = [
+    known = len(sets)
+    tag_set = [sets.setdefault(bytes(span.tags), len(sets)) for span in spans]
+    rows.tags += [
         (i, tag.key, tag.value)
-        for i, raw in enumerate(rows.tag_sets)
+        for raw, i in islice(reversed(sets.items()), len(sets) - known)
         for tag in _TAGS.decode(raw) or ()
         if tag.key in wanted
     ]
-    tags = Tags(np.array([span.tags for span in spans], np.int64), triples)
-    return rows.table(
-        ([s.traceID for s in spans], [s.spanID for s in spans], [p.spanID for p in parents]),
-        [s.operationName for s in spans],
-        (clock([s.startTime for s in spans], 1000), clock([s.duration for s in spans], 1000)),
-        tags.numbers("span.kind", kind_number),
-        tags,
-        detached=np.array([p.refType == "FOLLOWS_FROM" for p in parents], bool),
+    return Columns(
+        [span.traceID for span in spans],
+        [span.spanID for span in spans],
+        [parent.spanID for parent in parents],
+        [span.operationName for span in spans],
+        clock([span.startTime for span in spans], 1000),
+        clock([span.duration for span in spans], 1000),
+        np.array(tag_set, np.int64),
+        detached=np.array([parent.refType == "FOLLOWS_FROM" for parent in parents], bool),
     )
 
 
@@ -153,5 +162,5 @@ _FORMAT = Format(
     "read_jaeger",
     msgspec.json.Decoder(_Document | list[_Document], strict=False),
     _collect,
-    _finish,
+    _columns,
 )

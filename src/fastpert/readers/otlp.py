@@ -9,8 +9,8 @@ import pandas as pd
 
 from fastpert._arrays import NO_TIME
 from fastpert.readers.documents import Documents, Format, read_documents
-from fastpert.readers.rows import SpanRows, clock
-from fastpert.readers.tags import INSTANCE, TRACE_STATE, Tags
+from fastpert.readers.rows import Columns, SpanRows, clock
+from fastpert.readers.tags import INSTANCE, TRACE_STATE
 from fastpert.tables.spans import kind_number
 
 
@@ -99,33 +99,38 @@ def _collect(document: _Document | list[_Document], rows: SpanRows) -> bool:
         for scope in batch.scopeSpans or batch.instrumentationLibrarySpans or ():
             spans = scope.spans or []
             rows.spans += spans
-            rows.origins += [(resource.get("service.name"), instance)] * len(spans)
+            rows.origins += [rows.origin(resource.get("service.name"), instance)] * len(spans)
     others = document.error or document.resourceMetrics or document.resourceLogs
     return batches is not None or bool(others)
 
 
-def _finish(rows: SpanRows) -> pd.DataFrame:
+def _columns(rows: SpanRows) -> Columns:
     spans, wanted = rows.spans, rows.wanted
-    triples = [
+    rows.tags += [
         (i, attribute.key, attribute.value.get())
-        for i, span in enumerate(spans)
+        for i, span in enumerate(spans, rows.stored)
         for attribute in span.attributes or ()
         if attribute.key in wanted and attribute.value
     ]
-    triples += [
-        (i, TRACE_STATE, span.traceState) for i, span in enumerate(spans) if span.traceState
+    rows.tags += [
+        (i, TRACE_STATE, span.traceState)
+        for i, span in enumerate(spans, rows.stored)
+        if span.traceState
     ]
     start = clock([span.startTimeUnixNano for span in spans], 1)
     end = clock([span.endTimeUnixNano for span in spans], 1)
     kinds = [span.kind for span in spans]
     numbers = {kind: kind_number(str(kind)) for kind in set(kinds)}
     failures = (2, "2", "STATUS_CODE_ERROR")
-    return rows.table(
-        ([s.traceId for s in spans], [s.spanId for s in spans], [s.parentSpanId for s in spans]),
+    return Columns(
+        [s.traceId for s in spans],
+        [s.spanId for s in spans],
+        [s.parentSpanId for s in spans],
         [span.name for span in spans],
-        (start, np.where((start > 0) & (end > 0), end - start, NO_TIME)),
-        np.array([numbers[kind] for kind in kinds]),
-        Tags(np.arange(len(spans)), triples),
+        start,
+        np.where((start > 0) & (end > 0), end - start, NO_TIME),
+        rows.stored + np.arange(len(spans)),
+        np.array([numbers[kind] for kind in kinds], np.int64),
         failed=np.array([s.status is not None and s.status.code in failures for s in spans], bool),
     )
 
@@ -134,6 +139,6 @@ _FORMAT = Format(
     "read_otlp",
     msgspec.json.Decoder(_Document | list[_Document], strict=False),
     _collect,
-    _finish,
+    _columns,
     requires_service=True,
 )

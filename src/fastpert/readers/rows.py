@@ -2,75 +2,101 @@
 
 import base64
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastpert._arrays import NO_TIME, Bools, Ints
+from fastpert._arrays import NO_TIME, Array, Bools, Ints
 from fastpert.readers.tags import MEANINGFUL, Tags
-from fastpert.tables.frames import categories, strings
-from fastpert.tables.spans import KINDS
+from fastpert.tables.frames import categories, names_of, strings
+from fastpert.tables.spans import KINDS, kind_number
 from fastpert.tables.times import moments, scaled
 
 TRACE_DIGITS, SPAN_DIGITS = 32, 16
+_TEXT = pa.string()
 
 
-@dataclass
+class Columns(NamedTuple):
+    """Some spans' values. Without `kind`, the tag `span.kind` gives it."""
+
+    trace_id: list[str | None]
+    span_id: list[str | None]
+    parent_id: list[str | None]
+    operation: list[str | None]
+    start: Ints
+    duration: Ints
+    tag_set: Ints
+    kind: Ints | None = None
+    failed: Bools | None = None
+    detached: Bools | None = None
+
+
 class SpanRows:
-    """Spans in a format's own types, with the service and instance of each.
+    """Spans on their way into a table.
 
-    A format whose spans often share their tags can number the distinct `tag_sets`.
+    Attributes:
+        spans: In a format's own types, until they are stored as columns.
+        origins: The number of each span's service and instance, from `origin`.
+        tags: (set, key, value) for the `wanted` keys.
+        tag_sets, processes: What Jaeger's repeated bytes have been found to stand for.
     """
 
-    api_tags: Sequence[str]
-    spans: list[Any] = field(default_factory=list)
-    origins: list[tuple[str | None, str | None]] = field(default_factory=list)
-    tag_sets: dict[bytes, int] = field(default_factory=dict)
-    remarks: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.api_tags = [self.api_tags] if isinstance(self.api_tags, str) else self.api_tags
+    def __init__(self, api_tags: Sequence[str]) -> None:
+        self.api_tags = [api_tags] if isinstance(api_tags, str) else api_tags
         self.wanted = MEANINGFUL.union(self.api_tags)
+        self.spans: list[Any] = []
+        self.origins: list[int] = []
+        self.tags: list[tuple[int, str, Any]] = []
+        self.tag_sets: dict[bytes, int] = {}
+        self.processes: dict[bytes, Any] = {}
+        self.remarks: list[str] = []
+        self.stored = 0
+        self._origins: dict[tuple[str | None, str | None], int] = {}
+        self._texts: defaultdict[str, list[pa.Array]] = defaultdict(list)
+        self._numbers: defaultdict[str, list[Array]] = defaultdict(list)
 
-    def table(
-        self,
-        ids: tuple[list[Any], list[Any], list[Any]],
-        operations: list[str | None],
-        times: tuple[Ints, Ints],
-        kinds: Ints,
-        tags: Tags,
-        failed: Bools | bool = False,
-        detached: Bools | bool = False,
-    ) -> pd.DataFrame:
-        """Return the span table. `ids` are trace, span and parent; `times` start and duration."""
-        origin, origins = _numbered(self.origins)
+    def origin(self, service: str | None, instance: str | None) -> int:
+        """Return the number of a service and instance."""
+        return self._origins.setdefault((service, instance), len(self._origins))
+
+    def store(self, columns: Columns) -> None:
+        """Keep the spans' columns in place of the spans."""
+        for name, values in columns._asdict().items():
+            if isinstance(values, list):
+                self._texts[name].append(pa.array(values, _TEXT, from_pandas=False))
+            elif values is not None:
+                self._numbers[name].append(values)
+        self.stored += len(self.spans)
+        self.spans.clear()
+
+    def table(self) -> pd.DataFrame:
+        """Return the span table of the stored spans."""
+        columns = {name: pa.concat_arrays(chunks) for name, chunks in self._texts.items()}
+        numbers = {name: np.concatenate(chunks) for name, chunks in self._numbers.items()}
+        tags, origin = Tags(numbers["tag_set"], self.tags), np.array(self.origins, np.int32)
+        kinds = numbers["kind"] if "kind" in numbers else tags.numbers("span.kind", kind_number)
         return pd.DataFrame(
             {
-                "trace_id": hex_ids(ids[0], TRACE_DIGITS),
-                "span_id": hex_ids(ids[1], SPAN_DIGITS),
-                "parent_id": hex_ids(ids[2], SPAN_DIGITS),
-                "service": categories(origin, [service for service, _ in origins]),
-                "operation": categories(*_numbered(operations)),
-                "start": moments(np.where(times[0] == 0, NO_TIME, times[0])),
-                "duration": times[1].view("m8[ns]"),
-                "kind": categories(np.asarray(kinds, np.int64) - 1, KINDS),
-                "instance": categories(origin, [instance for _, instance in origins]),
-                "error": tags.failed() | failed,
+                "trace_id": _hex_ids(columns["trace_id"], TRACE_DIGITS),
+                "span_id": _hex_ids(columns["span_id"], SPAN_DIGITS),
+                "parent_id": _hex_ids(columns["parent_id"], SPAN_DIGITS),
+                "service": categories(origin, [service for service, _ in self._origins]),
+                "operation": names_of(columns["operation"], str),
+                "start": moments(np.where(numbers["start"] == 0, NO_TIME, numbers["start"])),
+                "duration": numbers["duration"].view("m8[ns]"),
+                "kind": categories(kinds - 1, KINDS),
+                "instance": categories(origin, [instance for _, instance in self._origins]),
+                "error": tags.failed() | numbers.get("failed", False),
                 "route": tags.routes(self.api_tags),
-                "detached": detached,
+                "detached": numbers.get("detached", False),
                 "sample_weight": tags.sample_weights(),
             }
         )
-
-
-def _numbered(values: list[Any]) -> tuple[Ints, list[Any]]:
-    numbers = {value: i for i, value in enumerate(set(values))}
-    return np.fromiter(map(numbers.__getitem__, values), np.int32, len(values)), list(numbers)
 
 
 def clock(values: list[Any], nanoseconds_each: int) -> Ints:
@@ -82,13 +108,12 @@ def clock(values: list[Any], nanoseconds_each: int) -> Ints:
         return scaled(np.array(signed, np.int64), nanoseconds_each)
 
 
-def hex_ids(ids: list[str | None], digits: int) -> Any:
+def _hex_ids(column: pa.Array, digits: int) -> Any:
     """Return ids as padded lower-case hex; one that is empty or all zeros is missing."""
-    column = pa.array(ids, pa.string())
     # Padded base64 of 8 or 16 bytes ends in "=". Hex never does, though it too is valid base64.
     unpadded = pc.equal(pc.binary_length(column), 22 if digits == TRACE_DIGITS else 11)
     if pc.any(pc.or_(pc.ends_with(column, "="), unpadded)).as_py():
-        column = pa.array([text and _from_base64(text) for text in ids], pa.string())
+        column = pa.array([text and _from_base64(text) for text in column.to_pylist()], pa.string())
     column = pc.ascii_lpad(pc.ascii_lower(column), digits, "0")
     return strings(pc.if_else(pc.equal(column, "0" * digits), None, column))
 

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fastpert.readers.documents import Documents, Format, read_documents
-from fastpert.readers.rows import SpanRows, clock
-from fastpert.readers.tags import Tags
+from fastpert.readers.rows import Columns, SpanRows, clock
 from fastpert.tables.notes import add_note
 from fastpert.tables.spans import kind_number
 
@@ -49,26 +48,29 @@ def _collect(document: Any, rows: SpanRows) -> bool:
         return all(_collect(part, rows) for part in document)
     endpoint = document.localEndpoint or _Endpoint()
     rows.spans.append(document)
-    rows.origins.append((endpoint.serviceName, endpoint.ipv4 or endpoint.ipv6))
+    rows.origins.append(rows.origin(endpoint.serviceName, endpoint.ipv4 or endpoint.ipv6))
     return True
 
 
-def _finish(rows: SpanRows) -> pd.DataFrame:
+def _columns(rows: SpanRows) -> Columns:
     spans, wanted = rows.spans, rows.wanted
-    triples = [
+    rows.tags += [
         (i, key, value)
-        for i, span in enumerate(spans)
+        for i, span in enumerate(spans, rows.stored)
         for key, value in (span.tags or {}).items()
         if key in wanted
     ]
     kinds = [span.kind or ("SERVER" if span.shared else "") for span in spans]
     numbers = {kind: kind_number(kind) for kind in set(kinds)}
-    return rows.table(
-        ([s.traceId for s in spans], [s.id for s in spans], [s.parentId for s in spans]),
+    return Columns(
+        [s.traceId for s in spans],
+        [s.id for s in spans],
+        [s.parentId for s in spans],
         [span.name for span in spans],
-        (clock([s.timestamp for s in spans], 1000), clock([s.duration for s in spans], 1000)),
-        np.array([numbers[kind] for kind in kinds]),
-        Tags(np.arange(len(spans)), triples),
+        clock([s.timestamp for s in spans], 1000),
+        clock([s.duration for s in spans], 1000),
+        rows.stored + np.arange(len(spans)),
+        np.array([numbers[kind] for kind in kinds], np.int64),
     )
 
 
@@ -109,5 +111,5 @@ _FORMAT = Format(
     "read_zipkin",
     msgspec.json.Decoder(_Span | list[_Span | list[_Span | _Trace]], strict=False),
     _collect,
-    _finish,
+    _columns,
 )

@@ -37,7 +37,7 @@ def read_files(source: Source, suffixes: tuple[str, ...], progress: bool = True)
     entries = _entries(source)
     paths = list_paths(entries, suffixes)
     for path in progress_bar(paths, "Reading", progress):
-        for file in _unpack(path, suffixes):
+        for file in _unpack(path, suffixes) if path.lower().endswith(_PACKED) else [_plain(path)]:
             found = True
             yield file
     if not found:
@@ -83,13 +83,16 @@ def _wanted(name: str, suffixes: tuple[str, ...]) -> bool:
     )
 
 
+def _plain(path: str) -> File:
+    with io.FileIO(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        _check_size(path, size)
+        return File(path, file.readall())
+
+
 def _unpack(path: str, suffixes: tuple[str, ...]) -> Iterator[File]:
     place = path
     with open(path, "rb", buffering=0) as packed:  # noqa: PTH123
-        if not path.lower().endswith(_PACKED):
-            _check_size(path, os.fstat(packed.fileno()).st_size)
-            yield File(path, packed.read())
-            return
         meter = _Meter(packed)
         try:
             if not path.lower().endswith(ARCHIVES):
