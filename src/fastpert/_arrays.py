@@ -13,6 +13,7 @@ Bools: TypeAlias = NDArray[Any]
 NO_TIME = np.iinfo(np.int64).min  # NaT, seen as an integer
 NS_PER_MS = 1_000_000
 NS_PER_SECOND = 1_000_000_000
+_CACHED = 2**14  # Elements that stay in the processor's cache between passes.
 
 
 def offsets_of(sizes: Ints) -> Ints:
@@ -51,13 +52,17 @@ def split_by(codes: Ints, groups: int) -> list[Ints]:
 
 def scramble(*keys: Array) -> Array:
     """Hash integer keys together into uniform unsigned 64-bit numbers."""
-    state = np.zeros(np.broadcast(*keys).shape, np.uint64)
-    for key in keys:
-        state += np.asarray(key).astype(np.uint64)
-        state += np.uint64(0x9E3779B97F4A7C15)
-        state ^= state >> np.uint64(31)
-        state *= np.uint64(0xBF58476D1CE4E5B9)
-    return state ^ (state >> np.uint64(29))
+    keys = tuple(np.broadcast_arrays(*keys))
+    hashes = np.zeros(len(keys[0]), np.uint64)
+    for begin in range(0, len(hashes), _CACHED):
+        state = hashes[begin : begin + _CACHED]
+        for key in keys:
+            state += key[begin : begin + _CACHED].astype(np.uint64)
+            state += np.uint64(0x9E3779B97F4A7C15)
+            state ^= state >> np.uint64(31)
+            state *= np.uint64(0xBF58476D1CE4E5B9)
+        state ^= state >> np.uint64(29)
+    return hashes
 
 
 def ratio(above: Array, below: Array, otherwise: float = 0.0) -> Floats:

@@ -63,6 +63,11 @@ def in_threads(work: Callable[[T], R], items: Iterable[T], per_core: int = 1) ->
         yield from pool.map(work, items)
 
 
+def side_by_side(*jobs: Callable[[], Any]) -> list[Any]:
+    """Return the results of different jobs, run as `in_threads` runs them."""
+    return list(in_threads(lambda job: job(), jobs))
+
+
 def order_within(offsets: Ints, primary: Array, secondary: Array) -> Ints:
     """Return the stable order that sorts each group by two 64-bit integer keys."""
     order = np.arange(len(primary))

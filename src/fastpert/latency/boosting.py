@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +10,8 @@ from fastpert._arrays import Floats, spaced
 from fastpert.latency.method import Method
 from fastpert.latency.objective import Loss
 
-if TYPE_CHECKING:
-    import lightgbm
-
-_LEAST_ROUNDS = 35
-_PATIENCE = {"deviance": 10, "squared": 30}
+LEAST_ROUNDS = 20
+_PATIENCE = {"deviance": 6, "squared": 30}
 _BLOCKS = 12  # Stretches of the validation time that count as independent.
 
 
@@ -26,74 +23,81 @@ class Problem:
     start: Floats
     loss: Loss
 
+    @property
+    def can_split(self) -> bool:
+        """Whether any feature varies."""
+        highest = np.nanmax(self.features, axis=0, initial=-np.inf)
+        return bool((highest > np.nanmin(self.features, axis=0, initial=np.inf)).any())
 
-def boost(
-    train: Problem,
-    valid: Problem | None,
-    rounds: int,
-    settings: dict[str, Any],
-    method: Method,
-    bar: Any,
-) -> tuple["lightgbm.Booster | None", int]:
-    """Grow trees on top of the start score. Return them, and how many to use."""
-    import lightgbm
 
-    if (
-        not rounds
-        or not (
-            np.nanmax(train.features, axis=0, initial=-np.inf)
-            > np.nanmin(train.features, axis=0, initial=np.inf)
-        ).any()
-    ):
-        return None, 0
-    # Scaled so that curvature sums to 1, penalties are shares of the data, whatever its weights.
-    total = max(train.loss.derivatives(train.start)[1].sum(), np.finfo(float).tiny)
+class Boosting:
+    """Trees on top of a start score, grown in stages. A `valid` problem stops them early."""
 
-    def objective(score: Floats, _: Any) -> tuple[Floats, Floats]:
-        gradient, curvature = train.loss.derivatives(score)
-        return gradient * (len(score) / total), curvature * (len(score) / total)
+    def __init__(
+        self,
+        train: Problem,
+        valid: Problem | None,
+        settings: dict[str, Any],
+        method: Method,
+        bar: Any,
+    ) -> None:
+        import lightgbm
 
-    params: dict[str, Any] = settings | {
-        "objective": "none",
-        "metric": "none",
-        "learning_rate": method.learning_rate,
-        "num_leaves": int(method.num_leaves),
-        "lambda_l2": settings.get("lambda_l2", 0) * len(train.start),
-        "min_data_in_bin": 1,
-        "min_data_per_group": 1,
-        "feature_pre_filter": False,
-        # OpenMP's threads wait for each other by spinning: on a busy machine, 300 times as long.
-        "num_threads": 1,
-        "seed": method.random_state,
-        "deterministic": True,
-        "force_col_wise": True,
-        "verbosity": -1,
-    }
-    categorical = params.pop("categorical_feature")
-    dataset = partial(lightgbm.Dataset, params=params, categorical_feature=categorical)
-    data = dataset(train.features, init_score=train.start)
-    booster = lightgbm.Booster(params, data)
-    history: list[Floats] = []
-
-    def watch(score: Floats, _: Any) -> tuple[str, float, bool]:
-        assert valid is not None
-        losses = valid.loss.group_losses(score)
-        history.append(
-            np.add.reduceat(losses, spaced(len(losses), _BLOCKS) - spaced(len(losses), _BLOCKS)[0])
-        )
-        return "end to end", float(losses.sum()), False
-
-    if valid is not None:
-        booster.add_valid(dataset(valid.features, init_score=valid.start, reference=data), "latest")
-        watch(valid.start, None)
-    for done in range(1, rounds + 1):
-        stuck = booster.update(fobj=objective)
-        bar.update()
+        self.train, self.valid, self.method, self.bar = train, valid, method, bar
+        # With curvature summing to 1, penalties are shares of the data, whatever its weights.
+        total = max(train.loss.derivatives(train.start)[1].sum(), np.finfo(float).tiny)
+        self._scale = len(train.start) / total
+        params: dict[str, Any] = settings | {
+            "objective": "none",
+            "metric": "none",
+            "learning_rate": method.learning_rate,
+            "num_leaves": int(method.num_leaves),
+            "lambda_l2": settings.get("lambda_l2", 0) * len(train.start),
+            "min_data_in_bin": 1,
+            "min_data_per_group": 1,
+            "feature_pre_filter": False,
+            # OpenMP's threads spin as they wait: on a busy machine, 300 times as long.
+            "num_threads": 1,
+            "seed": method.random_state,
+            "deterministic": True,
+            "force_col_wise": True,
+            "verbosity": -1,
+        }
+        categorical = params.pop("categorical_feature")
+        dataset = partial(lightgbm.Dataset, params=params, categorical_feature=categorical)
+        data = dataset(train.features, init_score=train.start)
+        self.booster = lightgbm.Booster(params, data)
+        self._grown, self._stuck, self._history = 0, False, list[Floats]()
         if valid is not None:
-            booster.eval_valid(watch)
-        if stuck or (history and done - _best_round(history, method) >= _PATIENCE[method.loss]):
-            break
-    return booster, _best_round(history, method) if history else rounds
+            later = dataset(valid.features, init_score=valid.start, reference=data)
+            self.booster.add_valid(later, "latest")
+            self._watch(valid.start, None)
+
+    def grow(self, rounds: int) -> int:
+        """Grow trees up to so many in all, and return how many to use."""
+        self.booster.reset_parameter({"verbosity": -1})  # LightGBM keeps its log level per thread.
+        best = 0
+        while self._grown < rounds and not self._stuck:
+            self._stuck = self.booster.update(fobj=self._objective)
+            self._grown += 1
+            self.bar.update()
+            if self.valid is not None:
+                self.booster.eval_valid(self._watch)
+                best = _best_round(self._history, self.method)
+                if self._grown - best >= _PATIENCE[self.method.loss]:
+                    break
+        return rounds if self.valid is None else best
+
+    def _objective(self, score: Floats, _: Any) -> tuple[Floats, Floats]:
+        gradient, curvature = self.train.loss.derivatives(score)
+        return gradient * self._scale, curvature * self._scale
+
+    def _watch(self, score: Floats, _: Any) -> tuple[str, float, bool]:
+        assert self.valid is not None
+        losses = self.valid.loss.group_losses(score)
+        blocks = spaced(len(losses), _BLOCKS)
+        self._history.append(np.add.reduceat(losses, blocks - blocks[0]))
+        return "end to end", float(losses.sum()), False
 
 
 def _best_round(history: list[Floats], method: Method) -> int:
@@ -105,7 +109,7 @@ def _best_round(history: list[Floats], method: Method) -> int:
     losses = np.array(history)
     if method.loss == "squared":
         return int(losses.sum(axis=1).argmin())
-    least = min(_LEAST_ROUNDS, len(losses) - 1)
+    least = min(LEAST_ROUNDS, len(losses) - 1)
     worse = losses[least:] - losses[least + losses[least:].sum(axis=1).argmin()]
     noise = np.sqrt(worse.shape[1]) * worse.std(axis=1)
     return least + int((worse.sum(axis=1) <= noise).argmax())

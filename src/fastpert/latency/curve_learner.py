@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Floats, Ints, offsets_of, ratio
+from fastpert._arrays import Floats, Ints, offsets_of, positions_in, ratio
 from fastpert._kernels import cores
 from fastpert.latency.curves import Curves, locate
 from fastpert.latency.method import Method
@@ -23,7 +23,7 @@ _FREE_METRIC_GAIN = (
     0.05  # A metric that may go either way can also just tell one hour from another.
 )
 _LEAST_QUEUE = 0.1
-_MOST_TABULATED = 2**18
+_MOST_TABULATED, _MOST_CATEGORIES = 2**18, 250
 
 
 class CurveLearner:
@@ -53,7 +53,15 @@ class CurveLearner:
         self.level = np.zeros(rows.kinds)
         self.level = np.log(rows.mean_by_kind(np.exp(self.start(rows)), 1.0))
         role = kinds["stage"].to_numpy() + 3 * (kinds["callee"].to_numpy() != "")
-        self.static = np.column_stack([rows.side_service + 1, np.log(usual), role])
+        self.spent = np.bincount(rows.kind, rows.count * rows.delay, rows.kinds)
+        self.static = np.column_stack([self._categories(), np.log(usual), role])
+
+    def _categories(self) -> Ints:
+        """Return kinds by sides: a number for each service that takes much time, or else 0."""
+        sides = self.rows.side_service + 1
+        spent = np.bincount(sides.ravel(), self.spent.repeat(sides.shape[1]))
+        named = np.sort(np.argsort(-spent, kind="stable")[:_MOST_CATEGORIES])
+        return positions_in(named, sides) + 1
 
     def _centred(self, rows: Rows, scaled: Floats) -> Floats:
         return np.nan_to_num(scaled - self.centre[rows.kind]) * self.used
@@ -113,10 +121,11 @@ class CurveLearner:
         """No branch reads two metrics, so moving one at a time finds each curve exactly."""
         logs, static = np.zeros(knots.shape), self.static.shape[1]
         place = np.cumsum(self.used) - 1
-        spent = np.bincount(self.rows.kind, self.rows.count * self.rows.delay, self.rows.kinds)
         curves = np.flatnonzero(self.used[feature])
         # Among very many kinds, those that take least of the time keep only their slopes.
-        curves = curves[np.argsort(-spent[kind[curves]], kind="stable")[: _MOST_TABULATED // KNOTS]]
+        curves = curves[
+            np.argsort(-self.spent[kind[curves]], kind="stable")[: _MOST_TABULATED // KNOTS]
+        ]
         table = np.zeros((len(curves), KNOTS, static + self.used.sum()))
         table[:, :, :static] = self.static[kind[curves], None]
         table[np.arange(len(curves)), :, static + place[feature[curves]]] = knots[curves]

@@ -13,6 +13,7 @@ from scipy import sparse
 from fastpert._arrays import Floats
 
 _TINY = 1e-9
+_LEAST_EXCESS = 0.05
 
 
 @dataclass
@@ -73,8 +74,9 @@ class DevianceLoss(Loss):
         slowdown = np.exp(score)
         paths, weight = self._paths(slowdown), self.task_weight * self.tasks
         of_groups = _pull(self.latency / (paths @ slowdown + _TINY), self.group_bound)
+        back = paths.T
         gradient, curvature = (
-            slowdown * (paths.T @ (self.requests * of_group) + weight * of_row)
+            slowdown * (back @ (self.requests * of_group) + weight * of_row)
             for of_group, of_row in zip(
                 of_groups, _pull(self.delay / slowdown, self.row_bound), strict=True
             )
@@ -92,6 +94,6 @@ def _pull(excess: Floats, bound: Floats | float) -> tuple[Floats, Floats]:
 
     So a leaf of nothing but stalls, which the metrics then explain, still takes a full step.
     """
-    gradient = 1 - np.minimum(excess, bound)
-    step = np.log(np.maximum(excess, 0.05)) + _TINY
-    return gradient, np.minimum(np.expm1(step), bound - 1) / step
+    gradient, step = 1 - np.minimum(excess, bound), -np.log(np.maximum(excess, _LEAST_EXCESS))
+    curvature = np.minimum(gradient, 1 - _LEAST_EXCESS)
+    return gradient, np.divide(curvature, step, out=np.ones(len(step)), where=step != 0)

@@ -16,9 +16,10 @@ from fastpert.graph.shards import TraceShards
 from fastpert.graph.traces import Traces
 from fastpert.latency import requests, scenarios
 from fastpert.latency.fitted import Fitted
-from fastpert.latency.fitting import fit_summary, refreshed
+from fastpert.latency.fitting import fit_summary
 from fastpert.latency.method import Method, resolve
 from fastpert.latency.migrations import migrate
+from fastpert.latency.refreshing import refreshed
 from fastpert.latency.requests import check_traces
 from fastpert.latency.states import Slowdown, State
 from fastpert.latency.summary import Summary, counted, merge, summarise
@@ -34,6 +35,7 @@ _PAPER: dict[str, Any] = {
     "half_life": None,
     "n_estimators": 500,
     "learning_rate": 0.1,
+    "num_leaves": 31,
     "validation_fraction": 10 / 85,
 }
 
@@ -92,8 +94,8 @@ class FastPERTRegressor(RegressorMixin, Estimator):
         half_life: float | str | None = "auto",
         failed: str = "exclude",
         n_estimators: int = 100,
-        learning_rate: float = 0.2,
-        num_leaves: int = 31,
+        learning_rate: float = 0.33,
+        num_leaves: int = 15,
         validation_fraction: float = 0.2,
         random_state: int | None = 0,
         progress: bool = True,

@@ -12,7 +12,9 @@ from fastpert.graph.tasks import Tasks, join_tasks
 from fastpert.latency.rows import Rows
 from fastpert.latency.summary import Sample, Summary, own_work
 
-_REPLAYED, _LEAST_REPLAYED, _MOST_REPLAYED = 18_432, 128, 2048  # In all, and per API.
+_REPLAYED = 18_432  # Traces in all; the next two are per API.
+_LEAST_REPLAYED = 128
+MOST_REPLAYED = 2048
 _STRATA = 40
 _LEAST_SLOWDOWN = 0.05  # The paper's trees can predict a negative delay.
 
@@ -75,7 +77,7 @@ def usual_delays(tasks: Tasks, met: Floats, stalled: Floats) -> Floats:
 
 
 def describe(
-    summary: Summary, weight: pd.Series, met: Met, most_draws: int = _MOST_REPLAYED
+    summary: Summary, weight: pd.Series, met: Met, most_draws: int = MOST_REPLAYED
 ) -> Traffic:
     """Describe a summary's traffic, given each interval's weight."""
     if (met.response <= 0).any():
@@ -155,7 +157,7 @@ def blend(old: Traffic, new: Traffic, decay: float) -> Traffic:
         np.concatenate(api),
         np.concatenate(chance),
         len(names),
-        _MOST_REPLAYED,
+        MOST_REPLAYED,
     )
     return Traffic(apis, *matrices, *drawn, np.union1d(old.shapes, new.shapes), new.floor)  # type: ignore[call-arg]
 

@@ -1,6 +1,7 @@
 """The call tables of Alibaba's 2021 and 2022 microservice traces."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,14 +9,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastpert._arrays import Bools, Ints, offsets_of, owners, run_starts, scramble
-from fastpert._kernels import in_threads, order_by_group, order_within
+from fastpert._arrays import Bools, Ints, offsets_of, run_starts, scramble
+from fastpert._kernels import in_threads, order_by_group, order_within, side_by_side
 from fastpert.readers.alibaba_calls import (
     HTTP,
     LOST,
     OTHER,
     QUEUE,
-    ROOT,
     RPC,
     STORE,
     Calls,
@@ -34,6 +34,7 @@ from fastpert.tables.times import moments
 
 _REQUIRED = ("traceid", "rpcid", "rpctype", "um", "dm", "interface", "timestamp", "rt")
 _TEXTS = (*_REQUIRED[:-2], "service", "dminstanceid")
+_TIMES = _REQUIRED[-2:]
 _STYLES = {"mc": STORE, "db": STORE, "mq": QUEUE, "rpc": RPC, "http": HTTP}
 
 
@@ -61,7 +62,7 @@ def read_alibaba(source: Source, *, progress: bool = True) -> pd.DataFrame:
 def read_call_rows(file: File) -> CallRows:
     """Read one file's rows, without relating them."""
     layout = header(file, _REQUIRED, _TEXTS, "read_alibaba")
-    sheet = read_columns(file, layout, _TEXTS, ("timestamp", "rt"), ragged=True)
+    sheet = read_columns(file, layout, _TEXTS, _TIMES, ragged=True)
     # A stray comma stands in the rpcid, which is then written twice or more.
     at, trace = layout.names.index("rpcid"), layout.names.index("traceid")
     mended, set_aside = list[list[str]](), list[list[str]]()
@@ -84,7 +85,8 @@ def _in_one_schema(sheet: Sheet) -> pa.Table:
         name: sheet.table[name].cast(CODED_TEXT) if name in names else pa.nulls(rows, CODED_TEXT)
         for name in _TEXTS
     }
-    return pa.table(columns | {name: milliseconds(sheet, name) for name in ("timestamp", "rt")})
+    times = in_threads(partial(milliseconds, sheet), _TIMES)
+    return pa.table(columns | dict(zip(_TIMES, times, strict=True)))
 
 
 def link_calls(files: Iterable[CallRows]) -> pd.DataFrame:
@@ -92,36 +94,39 @@ def link_calls(files: Iterable[CallRows]) -> pd.DataFrame:
     parts = list(files)
     rows = _Rows(pa.concat_tables([part.table for part in parts]))
     calls, size = rows.calls, len(rows.trace)
-    first = run_starts(rows.trace, calls.rpcid)
     other, outer = np.full(size, -1), np.zeros(size, bool)
     signed = not len(rows.texts["service"])
-    pair_sides(first, calls, signed, other, outer)
-    parent, holder = np.empty(size, np.int64), np.empty(size, np.int64)
+    parent, holder = np.empty(size, np.int32), np.empty(size, np.int64)
     ancestor, depth = ancestry(rows.rpcids)
-    find_parents(rows.offsets, calls, ancestor, depth, parent, holder)
-    service, recovered = _services(calls, first, other, holder, outer & signed)
-    span_id, parent_id = _ids(rows, first, other, outer, parent)
-    kind = np.where(
-        outer, CLIENT, np.where((calls.style == QUEUE) & (calls.rt < 0), CONSUMER, SERVER)
+    levels = np.append(depth, 0).astype(np.int32)
+    side_by_side(
+        lambda: pair_sides(rows.first, calls, signed, other, outer),
+        lambda: find_parents(rows.offsets, calls, ancestor, depth, parent, holder),
     )
-    frame = pd.DataFrame(
-        {
-            "trace_id": rows.trace_ids(),
-            "span_id": span_id,
-            "parent_id": parent_id,
-            "service": categories(service, rows.services),
-            "operation": rows.operations(),
-            "start": moments(calls.start),
-            "duration": np.abs(calls.rt).view("m8[ns]"),
-            "kind": categories(kind - 1, KINDS),
-        }
-        | (
+    (span_id, parent_id), (service, recovered), trace_id, operation, named, bridged = side_by_side(
+        lambda: _ids(rows, other, outer, parent),
+        lambda: _services(rows, other, holder, outer & signed),
+        rows.trace_ids,
+        rows.operations,
+        lambda: (
             {} if signed else {"instance": rows.names("dminstanceid"), "api": rows.names("service")}
         ),
-        copy=False,
+        lambda: (parent >= 0) & (levels[calls.rpcid] - levels.take(parent, mode="clip") > 1),
     )
-    levels = np.append(depth, 0)
-    bridged = (parent >= 0) & (levels[calls.rpcid] - levels[np.maximum(parent, -1)] > 1)
+    kind = np.full(size, SERVER - 1, np.int8)
+    kind[(calls.style == QUEUE) & (calls.rt < 0)] = CONSUMER - 1
+    kind[outer] = CLIENT - 1
+    columns = {
+        "trace_id": trace_id,
+        "span_id": span_id,
+        "parent_id": parent_id,
+        "service": service,
+        "operation": operation,
+        "start": moments(calls.start),
+        "duration": np.abs(calls.rt).view("m8[ns]"),
+        "kind": categories(kind, KINDS),
+    }
+    frame = pd.DataFrame(columns | named, copy=False)
     for reason, where in (
         ("hole in the rpcid chain, bridged to the nearest ancestor", bridged),
         ("lost service name, recovered from other rows", recovered),
@@ -162,15 +167,21 @@ class _Rows:
             rt=table["rt"].to_numpy(),
         )
         self.offsets = offsets_of(np.bincount(trace + 1))
-        order = order_by_group(trace + 1, self.offsets)
         # Rows of one rpcid go by time, and the rest of the row keeps copies together.
-        rest = scramble(
-            calls.rt, calls.callee * np.int64(2**31) + calls.caller, interface
-        ) >> np.uint64(48)
-        when = (calls.start // 10**6 << 16) + rest.view(np.int64)
-        self.order = order[order_within(self.offsets, rpcid[order].astype(np.int64), when[order])]
+        order, moment, rest = side_by_side(
+            lambda: order_by_group(trace + 1, self.offsets),
+            lambda: calls.start // 10**6 << 16,
+            lambda: scramble(calls.rt, calls.callee * np.int64(2**31) + calls.caller, interface),
+        )
+        keys = (rpcid, moment + (rest >> np.uint64(48)).view(np.int64))
+        grouped = in_threads(lambda key: key[order].astype(np.int64, copy=False), keys)
+        self.order = order[order_within(self.offsets, *grouped)]
         self.calls = Calls(*in_threads(lambda column: column[self.order], calls))
-        self.trace = owners(self.offsets) - 1
+        self.trace = np.arange(-1, len(self.offsets) - 2, dtype=np.int32).repeat(
+            np.diff(self.offsets)
+        )
+        self.first = run_starts(self.trace, self.calls.rpcid)
+        self.call = self.first.cumsum()  # Rows of one trace and rpcid share a number.
 
     def _distinct(self, name: str) -> tuple[Ints, pa.Array]:
         """Return codes for which texts that differed only in spaces are one."""
@@ -203,12 +214,12 @@ def _as_typed(rpcids: pa.Array) -> pa.Array:
 
 
 def _services(
-    calls: Calls, first: Bools, other: Ints, holder: Ints, of_caller: Bools
-) -> tuple[Ints, Bools]:
+    rows: _Rows, other: Ints, holder: Ints, of_caller: Bools
+) -> tuple[pd.Categorical, Bools]:
     """Name each row's service. A lost callee is the other side's, or its children's caller."""
+    calls, call = rows.calls, rows.call
     callee, lost = calls.callee.copy(), np.flatnonzero(calls.callee < 0)
-    call = first.cumsum()
-    named_by_children = np.full(len(first) + 1, -1, np.int32)
+    named_by_children = np.full(len(call) + 1, -1, np.int32)
     children = np.flatnonzero((holder >= 0) & (calls.callee[holder] < 0))
     np.maximum.at(named_by_children, call[holder[children]], calls.caller[children])
     twin = np.where(other[lost] >= 0, calls.callee[other[lost]], -1)
@@ -217,16 +228,19 @@ def _services(
     caller = np.where(calls.caller >= 0, calls.caller, above)
     # Time spent on a callee that stays unknown is the caller's.
     service = np.where((of_caller & (caller >= 0)) | (callee < 0), caller, callee)
-    return service, np.where(of_caller, calls.caller < 0, calls.callee < 0) & (service >= 0)
+    recovered = np.where(of_caller, calls.caller < 0, calls.callee < 0) & (service >= 0)
+    return categories(service, rows.services), recovered
 
 
-def _ids(rows: _Rows, first: Bools, other: Ints, outer: Bools, parent: Ints) -> tuple[Any, Any]:
+def _ids(rows: _Rows, other: Ints, outer: Bools, parent: Ints) -> tuple[Any, Any]:
     """Return span and parent ids: rpcids, with a suffix on rows that children don't belong to."""
-    rpcid, store = rows.calls.rpcid.astype(np.int64), rows.calls.style == STORE
-    call, count = first.cumsum(), len(rows.rpcids)
-    beside_a_call = store & (np.bincount(call, ~store) > 0)[call]
-    span = np.where(rpcid < 0, -1, rpcid + count * (outer + 2 * beside_a_call))
-    parent = np.where(parent == LOST, 3 * count, np.where(parent == ROOT, -1, parent))
+    rpcid, store = rows.calls.rpcid, rows.calls.style == STORE
+    call, count = rows.call, len(rows.rpcids)
+    has_call = np.zeros(len(call) + 1, bool)
+    has_call[call[~store]] = True
+    suffix = outer + np.int32(2) * (store & has_call[call])
+    span = np.where(rpcid < 0, -1, rpcid + count * suffix)
+    parent = np.where(parent == LOST, 3 * count, parent)  # ROOT is the code of a missing value.
     parent = np.where((other >= 0) & ~outer & (rpcid >= 0), rpcid + count, parent)
     texts = [pc.binary_join_element_wise(rows.rpcids, end, "") for end in ("", ":client", ":store")]
     ids = pa.concat_arrays([*texts, pa.array(["(not recorded)"])])

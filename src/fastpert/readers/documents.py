@@ -1,5 +1,6 @@
 """JSON trace documents, from files or memory, decoded into a format's own types."""
 
+import codecs
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -98,9 +99,9 @@ def _files(source: Any, progress: bool) -> Iterator[File]:
 
 def _decode(file: File, form: Format) -> list[Any]:
     """Decode one JSON value, or several in a row as JSON lines and streamed replies have them."""
-    data = file.data.removeprefix(b"\xef\xbb\xbf")
+    body = file.data[3:] if bytes(file.data[:3]) == codecs.BOM_UTF8 else file.data
     try:
-        return form.decoder.decode_lines(data)
+        return form.decoder.decode_lines(body)
     except msgspec.ValidationError as error:
         raise _wrong_format(file, form, str(error)) from None
     except RecursionError:
@@ -109,6 +110,7 @@ def _decode(file: File, form: Format) -> list[Any]:
             "writes that; export the traces again."
         ) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        data = bytes(body)
         if b"\0" in data[:100] and not data.startswith(b"PAR1"):
             raise InputError(f"{file.name} is not UTF-8 JSON. Save it as that.") from None
         byte = re.search(r"byte (\d+)\)", str(error))
@@ -118,7 +120,7 @@ def _decode(file: File, form: Format) -> list[Any]:
 
 
 def _wrong_format(file: File, form: Format, problem: str) -> InputError:
-    head = file.data[: 2**16]
+    head = file.head
     reader = next((name for name, sign in _SIGNS.items() if re.search(sign, head)), form.reader)
     if reader != form.reader:
         return InputError(f"{file.name} is in another format than {form.reader}'s. Use {reader}.")

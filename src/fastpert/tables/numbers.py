@@ -11,7 +11,7 @@ MISSING = ["", "-", "--", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "no
 _TRUE = ["true", "t", "yes", "y", "1", "1.0", "error", "failed", "status_code_error"]
 _FALSE = ["false", "f", "no", "n", "0", "0.0", "ok", "unset", "status_code_ok", "status_code_unset"]
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-_EVIDENCE_ROWS = 20_000
+_EVIDENCE_ROWS, _TRIED_ROWS = 20_000, 16
 
 
 def is_text(column: pa.ChunkedArray) -> bool:
@@ -33,16 +33,32 @@ def matches(column: pa.ChunkedArray, pattern: str, missing: bool = False) -> Boo
     return pc.match_substring_regex(column, pattern).fill_null(missing).to_numpy()
 
 
+def parsed_as(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | None:
+    """Return strings as another type, if all are spelled as programs spell it."""
+    try:
+        column[:_TRIED_ROWS].cast(kind)  # Each value that fails takes long.
+        return column.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+
+
+def plain_floats(column: pa.ChunkedArray, decimal: str | None) -> pa.ChunkedArray | None:
+    """Return strings as floats, if all have no other mark than a decimal point."""
+    column = pc.ascii_trim_whitespace(column.cast(pa.large_string()))
+    head = column[:_EVIDENCE_ROWS]
+    doubtful = matches(head, r"^[1-9]\d{0,2}\.\d{3}$").any() and not (
+        decimal or _decimal_mark(head)
+    )
+    return None if decimal == "," or doubtful else parsed_as(column, pa.float64())
+
+
 def read_floats(sheet: Sheet, name: str, decimal: str | None = None) -> Floats:
     """Return a column as floats, NaN where missing. `26%` is 0.26."""
     column = sheet.table[name]
     if not is_text(column):
         return column.cast(pa.float64(), safe=False).to_numpy()
-    try:
-        if decimal != "," and not matches(column[:_EVIDENCE_ROWS], r"^[1-9]\d{0,2}\.\d{3}$").any():
-            return column.cast(pa.float64()).to_numpy()
-    except pa.ArrowInvalid:
-        pass
+    if (plain := plain_floats(column, decimal)) is not None:
+        return plain.to_numpy()
     column = text(column)
     percent = pc.ends_with(column, "%").fill_null(False).to_numpy()
     digits = number_text(sheet, name, pc.utf8_rtrim(column, "%"), decimal)

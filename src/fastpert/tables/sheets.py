@@ -19,7 +19,6 @@ from fastpert.tables.sources import File
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 SEPARATORS = ",;\t|"
 CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
-_HEAD_BYTES = 2**16
 _HEADER_LINES = 50
 _BLOCK_BYTES = 2**22
 
@@ -64,7 +63,7 @@ class Layout:
 
 def read_sheet(file: File, expected: Collection[str]) -> Sheet:
     """Read Parquet or CSV. The header is the line that holds most of the `expected` names."""
-    if file.data.startswith(b"PAR1"):
+    if file.head.startswith(b"PAR1"):
         return _read_parquet(file)
     return read_text(file, find_layout(file, expected))
 
@@ -73,7 +72,7 @@ def _read_parquet(file: File) -> Sheet:
     from pyarrow import parquet
 
     try:
-        return Sheet(file.name, parquet.read_table(pa.BufferReader(file.data)))
+        return Sheet(file.name, parquet.read_table(pa.BufferReader(pa.py_buffer(file.data))))
     except (pa.ArrowException, OSError) as error:
         raise InputError(
             f"{file.name} is a cut-off or damaged Parquet file ({error}). Write it again."
@@ -82,7 +81,7 @@ def _read_parquet(file: File) -> Sheet:
 
 def find_layout(file: File, expected: Collection[str], headless: list[str] | None = None) -> Layout:
     """Find the header below any title rows. `headless` names the columns of a file without one."""
-    lines = file.data[:_HEAD_BYTES].splitlines(keepends=True)[:_HEADER_LINES]
+    lines = file.head.splitlines(keepends=True)[:_HEADER_LINES]
     _refuse_other_formats(file)
     wanted = {plain(name) for name in expected}
     candidates = [
@@ -112,7 +111,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _refuse_other_formats(file: File) -> None:
-    head = file.data[:_HEAD_BYTES].removeprefix(b"\xef\xbb\xbf").lstrip()
+    head = file.head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not head:
         raise InputError(f"{file.name} is empty. A table needs a header line.")
     if re.match(rb'[\[\s]*\{\s*"', head):
@@ -177,9 +176,9 @@ def _parse(
 def _squared(file: File, layout: Layout, ragged: list[list[str]] | None) -> bytes:
     """Rewrite the rows to the header's width: the slow way, for files typed by hand."""
     try:
-        text = file.data[layout.skipped_bytes :].decode("utf-8-sig")
+        text = str(file.data[layout.skipped_bytes :], "utf-8-sig")
     except UnicodeDecodeError as error:
-        line = file.data.count(b"\n", 0, layout.skipped_bytes + error.start) + 1
+        line = bytes(file.data[: layout.skipped_bytes + error.start]).count(b"\n") + 1
         raise InputError(f"{file.name}, line {line} is not UTF-8. Save it as CSV UTF-8.") from None
     width, squared = len(layout.names), io.StringIO()
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=layout.separator)

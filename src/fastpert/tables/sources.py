@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple, TypeAlias
 
+import pyarrow as pa
+
 from fastpert._progress import progress_bar
 from fastpert.errors import InputError, listed
 
@@ -28,7 +30,12 @@ class File(NamedTuple):
     """The unpacked content of one file or archive member, and its name for messages."""
 
     name: str
-    data: bytes
+    data: bytes | memoryview
+
+    @property
+    def head(self) -> bytes:
+        """Enough of the start to tell the format and find a header."""
+        return bytes(self.data[: 2**16])
 
 
 def read_files(source: Source, suffixes: tuple[str, ...], progress: bool = True) -> Iterator[File]:
@@ -87,7 +94,10 @@ def _plain(path: str) -> File:
     with io.FileIO(path) as file:
         size = os.fstat(file.fileno()).st_size
         _check_size(path, size)
-        return File(path, file.readall())
+        if size < _BLOCK_BYTES:
+            return File(path, file.readall())
+    with pa.OSFile(path) as large:  # Arrow's memory is several times as quick to fill.
+        return File(path, memoryview(large.read_buffer()))
 
 
 def _unpack(path: str, suffixes: tuple[str, ...]) -> Iterator[File]:

@@ -1,14 +1,13 @@
 """The span table's one check, which turns it into flat arrays."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from fastpert._arrays import Array, Bools, Floats, Ints
-from fastpert._kernels import in_threads, kernel
+from fastpert._kernels import kernel, side_by_side
 from fastpert.errors import InputError
 from fastpert.tables.checks import float_column, name_column, recode, require_columns, time_column
 
@@ -49,8 +48,9 @@ def check_spans(frame: pd.DataFrame) -> Spans:
     """Check a span table's columns and types. Faults of single spans are left to the repair."""
     remedy = "read_span_table(source, columns=...) reads a file with other column names."
     require_columns(frame, "span table", REQUIRED, remedy)
-    jobs: list[Any] = [lambda: _trace_codes(frame["trace_id"]), lambda: _span_keys(frame)]
-    (trace, trace_ids), (span, parent, placeholders) = in_threads(lambda job: job(), jobs)
+    (trace, trace_ids), (span, parent, placeholders) = side_by_side(
+        lambda: _trace_codes(frame["trace_id"]), lambda: _span_keys(frame)
+    )
     return Spans(
         trace=trace,
         trace_ids=trace_ids,

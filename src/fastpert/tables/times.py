@@ -12,7 +12,15 @@ from pandas.tseries.api import guess_datetime_format
 
 from fastpert._arrays import NO_TIME, NS_PER_SECOND, Array, Ints
 from fastpert.errors import InputError, listed
-from fastpert.tables.numbers import is_text, looks_numeric, matches, number_text, text
+from fastpert.tables.numbers import (
+    is_text,
+    looks_numeric,
+    matches,
+    number_text,
+    parsed_as,
+    plain_floats,
+    text,
+)
 from fastpert.tables.sheets import Sheet
 
 UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9, "days": 86_400 * 10**9}
@@ -69,15 +77,14 @@ def scaled(values: Array, factor: int) -> Ints:
     if factor == 1 and values.dtype == np.int64:
         return values
     limit = int(_LIMIT) // factor
-    fits = (values > -limit) & (values < limit)
-    if values.dtype.kind == "f":
-        values = np.where(fits, values, 0)
-        whole = np.floor(values)
-        result = whole.astype(np.int64) * factor + np.rint((values - whole) * factor).astype(int)
-    else:
-        result = values.astype(np.int64, copy=False) * factor
-    result[~fits] = NO_TIME
-    return result
+    if len(values) and not -limit < values.min() <= values.max() < limit:
+        fits = (values > -limit) & (values < limit)
+        return np.where(fits, scaled(np.where(fits, values, 0), factor), NO_TIME)
+    whole = values.astype(np.int64)
+    if values.dtype.kind == "f" and (whole != values).any():
+        return whole * factor + np.rint((values - whole) * factor).astype(np.int64)
+    whole *= factor
+    return whole
 
 
 def read_moments(sheet: Sheet, name: str, unit: str | None, spelling: Spelling) -> Ints:
@@ -112,6 +119,8 @@ def read_durations(sheet: Sheet, name: str, unit: str | None, spelling: Spelling
 def _amounts(sheet: Sheet, name: str, unit: str | None, spelling: Spelling, epoch: bool) -> Ints:
     column = sheet.table[name]
     fraction = None
+    if is_text(column) and not epoch:
+        column = plain_floats(column, spelling.decimal) or column
     if is_text(column):
         column, fraction = _whole_and_fraction(sheet, name, column, spelling)
     missing = pc.is_null(column, nan_is_null=True).to_numpy()
@@ -140,10 +149,9 @@ def _whole_and_fraction(
     sheet: Sheet, name: str, column: pa.ChunkedArray, spelling: Spelling
 ) -> tuple[pa.ChunkedArray, Array | None]:
     """Parse numbers in two parts, since a float can't hold an epoch time to the nanosecond."""
-    try:
-        return column.cast(pa.int64()), None
-    except pa.ArrowInvalid:
-        column = number_text(sheet, name, text(column), spelling.decimal)
+    if (whole := parsed_as(column, pa.int64())) is not None:
+        return whole, None
+    column = number_text(sheet, name, text(column), spelling.decimal)
     if not matches(column, r"^(\d{1,18}|[0-8]\d{18})(\.\d*)?$", True).all():
         return column.cast(pa.float64()), None
     whole = pc.replace_substring_regex(column, r"\..*", "").cast(pa.int64())
@@ -158,6 +166,9 @@ def _epoch_unit(values: Array) -> str | None:
 
 
 def _dates(sheet: Sheet, name: str, column: pa.ChunkedArray, spelling: Spelling) -> pd.Series:
+    for zone in ("UTC", None):
+        if (iso := parsed_as(column, pa.timestamp("ns", zone))) is not None:
+            return iso.to_pandas()
     # Go prints a zone name and a monotonic clock after the offset; Kibana an "@" before the time.
     column = pc.replace_substring_regex(column, r"(\d{4}) [A-Z]{3,5}( m=[+-][\d.]+)?$", r"\1")
     column = pc.replace_substring_regex(column, r"(:\d\d),(\d)", r"\1.\2")

@@ -1,0 +1,50 @@
+"""Adding later traffic to a fitted model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from fastpert._arrays import split_by
+from fastpert.latency.fitted import Fitted
+from fastpert.latency.recency import recency
+from fastpert.latency.rows import make_rows, metric_sources, thinned
+from fastpert.latency.stalls import find_stalls
+from fastpert.latency.summary import Summary
+from fastpert.latency.traffic import Met, blend, describe
+from fastpert.latency.training import SLOPE_ENTRIES, usual_of
+from fastpert.tables.metrics import Metrics
+
+
+def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
+    """Return the model with later traffic added, and its response to the metrics as it was."""
+    method, known = fitted.method, fitted.kinds
+    summary = summary.with_kinds(
+        pd.concat([known, summary.kinds[~summary.kinds.index.isin(known.index)]])
+    )
+    weight = recency(summary, None)
+    learned = thinned(summary, SLOPE_ENTRIES)
+    rows = make_rows(learned, metrics, method, metric_sources(summary, metrics, method))
+    response, old = np.ones(len(rows)), np.flatnonzero(rows.kind < len(known))
+    for mine in split_by(rows.interval[old] // 64, len(rows.times) // 64 + 1):
+        mine = old[mine]
+        (kinds, kind), (times, time) = (
+            np.unique(x[mine], return_inverse=True) for x in (rows.kind, rows.interval)
+        )
+        if len(mine):
+            services = fitted.services_seen_by(kinds)
+            readings = fitted.read(metrics, services, rows.times[times])
+            response[mine] = fitted.responses(kinds, services, readings)[kind, time]
+    usual = np.append(fitted.usual, usual_of(summary)[len(known) :])
+    floor = np.pad(fitted.traffic.floor, (0, len(usual) - len(known)))
+    stalled = find_stalls(rows, response, usual)[1] if fitted.curves else np.zeros(len(rows))
+    new = describe(summary, weight, Met(learned, rows, response, stalled, floor))
+    # The memory stays as long as it was: new requests push out their own weight of old ones.
+    share = new.apis["weight"].sum() / fitted.traffic.apis["weight"].sum()
+    traffic = blend(fitted.traffic, new, 1.0 if method.half_life is None else float(np.exp(-share)))
+    return replace(
+        fitted,
+        traffic=traffic,
+        until=max(fitted.until, int(rows.times[-1])),
+        usual=usual,
+    )

@@ -1,0 +1,100 @@
+"""One training on a summary: its start score, its trees, and the model that they make."""
+
+from typing import Any
+
+import numpy as np
+
+from fastpert._arrays import Floats, ratio
+from fastpert.latency.boosting import Boosting, Problem
+from fastpert.latency.calibration import Calibration
+from fastpert.latency.curve_learner import CurveLearner
+from fastpert.latency.curves import Curves
+from fastpert.latency.fitted import Fitted
+from fastpert.latency.losses import make_loss
+from fastpert.latency.method import Method
+from fastpert.latency.recency import best_half_life, recency
+from fastpert.latency.rows import LEAST_DELAY, make_rows, metric_sources, thinned
+from fastpert.latency.sensors import Sensors
+from fastpert.latency.stalls import find_stalls
+from fastpert.latency.summary import Summary
+from fastpert.latency.traffic import MOST_REPLAYED, Met, describe
+from fastpert.latency.trees import TreeLearner, Trees
+from fastpert.tables.metrics import STALE_STEPS, Metrics
+
+# Entries of (group, kind) that slopes are fitted on, and that trees are grown on.
+SLOPE_ENTRIES = 2**21
+_TREE_ENTRIES = {"deviance": 2**16, "squared": 2**17}
+
+
+class Training:
+    """Grows trees in stages. With `later` groups, it watches those and stops early."""
+
+    def __init__(
+        self, summary: Summary, later: Summary | None, metrics: Metrics, method: Method, bar: Any
+    ) -> None:
+        self.summary, self.metrics, self.method = summary, metrics, method
+        self.learned, self.usual = thinned(summary, SLOPE_ENTRIES), usual_of(summary)
+        self.sources = metric_sources(summary, metrics, method)
+        self.rows = make_rows(self.learned, metrics, method, self.sources)
+        self.sensors = Sensors.of(self.rows, method, metrics.usual_step)
+        kind = CurveLearner if method.loss == "deviance" else TreeLearner
+        self.learner = kind(self.rows, summary.kinds, self.sensors, self.usual, method)
+        self.boosting = None
+        if method.n_estimators and (settings := self.learner.settings()) is not None:
+            train = self._problem(self.learned)
+            if train.can_split:
+                valid = None if later is None else _known(later, summary)
+                watched = None if valid is None else self._problem(valid)
+                self.boosting = Boosting(train, watched, settings, method, bar)
+
+    def _problem(self, part: Summary) -> Problem:
+        part, rows = thinned(part, _TREE_ENTRIES[self.method.loss]), self.rows
+        if part is not self.learned:
+            rows = make_rows(part, self.metrics, self.method, self.sources)
+        loss = make_loss(part, rows, self.usual, self.method)
+        return Problem(self.learner.features(rows), self.learner.start(rows), loss)
+
+    def grow(self, rounds: int) -> int:
+        """Grow trees up to so many in all, and return how many to use."""
+        return rounds if self.boosting is None else self.boosting.grow(rounds)
+
+    def model(self, rounds: int, most_draws: int = MOST_REPLAYED) -> Fitted:
+        """Return the uncalibrated model that has so many of the trees."""
+        summary, metrics, method, rows = self.summary, self.metrics, self.method, self.rows
+        booster = None if self.boosting is None else self.boosting.booster
+        compiled, response = self.learner.compile(booster, rounds)
+        floor, stalled = np.zeros(rows.kinds), np.zeros(len(rows))
+        if isinstance(compiled, Curves):
+            floor, stalled = find_stalls(rows, response, self.usual)
+        met = Met(self.learned, rows, response, stalled, floor)
+        half_life = method.half_life
+        if isinstance(half_life, str):
+            half_life = best_half_life(self.learned, rows, met.slowdown)
+        ages = metrics.max_age
+        return Fitted(
+            method=method,
+            sensors=self.sensors,
+            curves=compiled if isinstance(compiled, Curves) else None,
+            trees=compiled if isinstance(compiled, Trees) else None,
+            usual=self.usual,
+            traffic=describe(summary, recency(summary, half_life), met, most_draws),
+            calibration=Calibration(),
+            rounds=rounds,
+            max_age=int(np.median(ages)) if len(ages) else STALE_STEPS * metrics.usual_step,
+            aliases=dict(metrics.aliases),
+            until=int(summary.groups["interval"].max()),
+            unloaded=[],
+            queries=dict(metrics.queries),
+        )
+
+
+def usual_of(summary: Summary) -> Floats:
+    """Return each kind's mean delay."""
+    return np.maximum(ratio(summary.delay.sum(axis=0), summary.count.sum(axis=0)), LEAST_DELAY)
+
+
+def _known(later: Summary, earlier: Summary) -> Summary | None:
+    """Return, in order of time, the later groups whose APIs the earlier ones have."""
+    known = np.flatnonzero(later.groups["api"].isin(earlier.groups["api"].unique()))
+    order = np.argsort(later.groups["interval"].to_numpy()[known], kind="stable")
+    return later.take(known[order]) if len(known) else None
