@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ R = TypeVar("R")
 # Compiling takes seconds on first use, and loading the cached result half a second. A kernel
 # interprets this many elements in about a twentieth of a second.
 INTERPRETED_ELEMENTS = 4_000
+_SORTED_AT_ONCE = 2**18
 _COMPILING = threading.Lock()
 
 
@@ -71,7 +73,10 @@ def side_by_side(*jobs: Callable[[], Any]) -> list[Any]:
 def order_within(offsets: Ints, primary: Array, secondary: Array) -> Ints:
     """Return the stable order that sorts each group by two 64-bit integer keys."""
     order = np.arange(len(primary))
-    _merge_sort(offsets, primary, secondary, order, np.empty_like(order))
+    spare = np.empty_like(order)
+    cuts = np.linspace(0, len(offsets) - 1, len(order) // _SORTED_AT_ONCE + 2).astype(int)
+    parts = (offsets[begin : end + 1] for begin, end in pairwise(cuts))
+    list(in_threads(lambda part: _merge_sort(part, primary, secondary, order, spare), parts))
     return order
 
 

@@ -35,6 +35,7 @@ from fastpert.tables.times import moments
 _REQUIRED = ("traceid", "rpcid", "rpctype", "um", "dm", "interface", "timestamp", "rt")
 _TEXTS = (*_REQUIRED[:-2], "service", "dminstanceid")
 _TIMES = _REQUIRED[-2:]
+_ONLY_2022 = {"instance": "dminstanceid", "api": "service"}
 _STYLES = {"mc": STORE, "db": STORE, "mq": QUEUE, "rpc": RPC, "http": HTTP}
 
 
@@ -103,28 +104,24 @@ def link_calls(files: Iterable[CallRows]) -> pd.DataFrame:
         lambda: pair_sides(rows.first, calls, signed, other, outer),
         lambda: find_parents(rows.offsets, calls, ancestor, depth, parent, holder),
     )
-    (span_id, parent_id), (service, recovered), trace_id, operation, named, bridged = side_by_side(
+    ids, (service, recovered), bridged, trace_id, operation, kind, named = side_by_side(
         lambda: _ids(rows, other, outer, parent),
         lambda: _services(rows, other, holder, outer & signed),
+        lambda: (parent >= 0) & (levels[calls.rpcid] - levels.take(parent, mode="clip") > 1),
         rows.trace_ids,
         rows.operations,
-        lambda: (
-            {} if signed else {"instance": rows.names("dminstanceid"), "api": rows.names("service")}
-        ),
-        lambda: (parent >= 0) & (levels[calls.rpcid] - levels.take(parent, mode="clip") > 1),
+        lambda: _kinds(calls, outer),
+        lambda: {ours: rows.names(theirs) for ours, theirs in _ONLY_2022.items() if not signed},
     )
-    kind = np.full(size, SERVER - 1, np.int8)
-    kind[(calls.style == QUEUE) & (calls.rt < 0)] = CONSUMER - 1
-    kind[outer] = CLIENT - 1
     columns = {
         "trace_id": trace_id,
-        "span_id": span_id,
-        "parent_id": parent_id,
+        "span_id": ids[0],
+        "parent_id": ids[1],
         "service": service,
         "operation": operation,
         "start": moments(calls.start),
         "duration": np.abs(calls.rt).view("m8[ns]"),
-        "kind": categories(kind, KINDS),
+        "kind": kind,
     }
     frame = pd.DataFrame(columns | named, copy=False)
     for reason, where in (
@@ -148,24 +145,25 @@ class _Rows:
         self.texts = {name: pc.utf8_trim_whitespace(texts) for name, (_, texts) in columns.items()}
         self.codes = {name: codes for name, (codes, _) in columns.items()}
         self.texts["rpcid"] = _as_typed(self.texts["rpcid"])
-        trace, self._trace_ids = self._distinct("traceid")
-        rpcid, self.rpcids = self._distinct("rpcid")
         callers, callees = (self.texts[side].to_pylist() for side in ("um", "dm"))
         names, self.services = recode(
             np.arange(len(callers) + len(callees)), [real_name(name) for name in callers + callees]
         )
         styles = [_STYLES.get(text.lower(), OTHER) for text in self.texts["rpctype"].to_pylist()]
         interfaces = [real_name(text) for text in self.texts["interface"].to_pylist()]
-        interface, self._interfaces = recode(self.codes["interface"], interfaces)
-        calls = Calls(
-            rpcid=rpcid,
-            style=np.array([*styles, OTHER], np.int8)[self.codes["rpctype"]],
-            caller=np.append(names[: len(callers)], np.int32(-1))[self.codes["um"]],
-            callee=np.append(names[len(callers) :], np.int32(-1))[self.codes["dm"]],
-            interface=interface,
-            start=table["timestamp"].to_numpy(),
-            rt=table["rt"].to_numpy(),
+        (trace, self._trace_ids), (rpcid, self.rpcids), (interface, self._interfaces), *coded_as = (
+            side_by_side(
+                lambda: self._distinct("traceid"),
+                lambda: self._distinct("rpcid"),
+                lambda: recode(self.codes["interface"], interfaces),
+                lambda: np.array([*styles, OTHER], np.int8)[self.codes["rpctype"]],
+                lambda: self._decoded("um", names[: len(callers)]),
+                lambda: self._decoded("dm", names[len(callers) :]),
+            )
         )
+        style, caller, callee = coded_as
+        start, rt = (table[name].to_numpy() for name in _TIMES)
+        calls = Calls(rpcid, style, caller, callee, interface, start, rt)
         self.offsets = offsets_of(np.bincount(trace + 1))
         # Rows of one rpcid go by time, and the rest of the row keeps copies together.
         order, moment, rest = side_by_side(
@@ -186,9 +184,11 @@ class _Rows:
     def _distinct(self, name: str) -> tuple[Ints, pa.Array]:
         """Return codes for which texts that differed only in spaces are one."""
         merged = self.texts[name].dictionary_encode()
-        return np.append(merged.indices.to_numpy(), np.int32(-1))[
-            self.codes[name]
-        ], merged.dictionary
+        return self._decoded(name, merged.indices.to_numpy()), merged.dictionary
+
+    def _decoded(self, name: str, numbers: Ints) -> Ints:
+        """Return a column's rows as the numbers of their texts, and -1 where they have none."""
+        return np.append(numbers, np.int32(-1))[self.codes[name]]
 
     def trace_ids(self) -> pd.Categorical:
         return _categorical(self.trace, self._trace_ids)
@@ -211,6 +211,13 @@ def _as_typed(rpcids: pa.Array) -> pa.Array:
     if pc.any(pc.or_(pc.equal(rpcids, "0"), pc.starts_with(rpcids, "0.0."))).as_py():
         return rpcids
     return pc.if_else(pc.equal(rpcids, "0.0"), "0", rpcids)
+
+
+def _kinds(calls: Calls, outer: Bools) -> pd.Categorical:
+    kind = np.full(len(outer), SERVER - 1, np.int8)
+    kind[(calls.style == QUEUE) & (calls.rt < 0)] = CONSUMER - 1
+    kind[outer] = CLIENT - 1
+    return categories(kind, KINDS)
 
 
 def _services(
