@@ -48,6 +48,27 @@ def test_a_child_that_outlives_its_parent_has_no_weight(child):
     assert counted(traces.report.repaired, "outlives") == 1
 
 
+@pytest.mark.parametrize(
+    ("beside", "wrappers"),
+    [
+        ([("a", 1, 99)], 1),
+        ([("a", 1, 95), ("a", 1.5, 97)], 2),
+        ([("a", 1, 60)], 0),  # Work of its own length,
+        ([("a", 3, 98)], 0),  # work that starts after the call,
+        ([("c", 1, 99)], 0),  # and other calls are all in parallel.
+        ([("a", 1, 99, CLIENT)], 0),
+    ],
+)
+def test_a_wrapper_beside_its_call_does_not_hide_a_faster_callee(beside, wrappers):
+    call = [(1, None, "a", 0, 100), (2, 1, "a", 2, 98), (3, 2, "b", 3, 97)]
+    traces = build(*call, *((4 + i, 1, *row) for i, row in enumerate(beside)), strict=True)
+    assert counted(traces.report.repaired, "wrapper") == wrappers
+    model = fp.FastPERTRegressor().fit(traces)
+    assert model.predict(traces) == pytest.approx([100])
+    eased = model.what_if(slowdown={"b": 0.5})["mean_ms"].iloc[0]
+    assert eased == pytest.approx(53) if wrappers else eased > 60
+
+
 def test_a_small_overrun_is_clipped():
     traces = build((1, None, "a", 0, 10), (2, 1, "b", 2, 10.5))
     assert (extent(traces, "b"), weight_of(traces, "b")) == ((2, 10), 0.5)

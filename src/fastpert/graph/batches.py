@@ -12,7 +12,7 @@ from fastpert.graph.cutting import cut
 from fastpert.graph.faults import COPY, KEPT
 from fastpert.graph.names import Names, name_kinds
 from fastpert.graph.tasks import Tasks
-from fastpert.graph.timing import Timeline, align
+from fastpert.graph.timing import Timeline, align, release_wrappers
 from fastpert.graph.trees import NONE, Batch, Trees, choose_roots, connect, link
 from fastpert.tables.spans import Spans
 
@@ -70,6 +70,7 @@ def build_batch(rows: Ints, offsets: Ints, spans: Spans, names: Names, rules: Ru
     kept = trees.top_down[trees.top_down >= 0]
     timeline = Timeline(np.empty(size, np.int64), np.empty(size, np.int64), np.zeros(size, bool))
     align(kept, batch, trees, rules.max_skew, rules.tolerance, timeline)
+    release_wrappers(kept, batch, trees, timeline)
     name, services, operations = names.pairs(batch.service, names.operation[rows])
     first_task, (keys, *arrays) = cut(kept, trees.parent, name, batch, timeline)
     kind, distinct = pd.factorize(keys)

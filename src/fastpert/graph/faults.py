@@ -19,7 +19,7 @@ LEFT_OUT = {
 
 # It can be repaired in several ways at once.
 REUSED_ID, ORPHAN, CYCLE, SHIFTED, CLIPPED, OUTLIVED, NAMELESS, ADOPTED = (1 << i for i in range(8))
-SHARED_ID, MESSAGE = 1 << 8, 1 << 9
+SHARED_ID, MESSAGE, WRAPPER = 1 << 8, 1 << 9, 1 << 10
 REPAIRED = {
     REUSED_ID: "id reused by a different span; both kept",
     ORPHAN: "missing parent; attached to the root",
@@ -31,8 +31,9 @@ REPAIRED = {
     ADOPTED: "top span of a partial trace; taken as the root",
     SHARED_ID: "server that shares its client's id; placed under it",
     MESSAGE: "consumer or follows-from span; not awaited",
+    WRAPPER: "wrapper that only times the call beside it; not awaited",
 }
 
 # Strict mode accepts what tracers do by design, and what the user asked for.
 LEFT_OUT_BY_CHOICE = (OUTSIDE, NO_MATCH, LOW_COVERAGE, RARE_API)
-REPAIRED_BY_DESIGN = (SHARED_ID, MESSAGE, ADOPTED)
+REPAIRED_BY_DESIGN = (SHARED_ID, MESSAGE, WRAPPER, ADOPTED)

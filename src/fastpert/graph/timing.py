@@ -6,10 +6,20 @@ import numpy as np
 
 from fastpert._arrays import Bools, Ints
 from fastpert._kernels import kernel
-from fastpert.graph.faults import CLIPPED, CYCLE, MESSAGE, NAMELESS, ORPHAN, OUTLIVED, SHIFTED
+from fastpert.graph.faults import (
+    CLIPPED,
+    CYCLE,
+    MESSAGE,
+    NAMELESS,
+    ORPHAN,
+    OUTLIVED,
+    SHIFTED,
+    WRAPPER,
+)
 from fastpert.graph.trees import Batch, Trees
 from fastpert.tables.spans import CLIENT, CONSUMER, PRODUCER, SERVER
 
+_SAME_TIME = 0.9  # The share of each that a wrapper and its call have in common.
 _SMALL_OVERRUN = 10  # An overrun of up to a tenth of the child is a slow clock or a late close.
 
 
@@ -68,3 +78,38 @@ def align(
             repairs[i] |= MESSAGE if message else OUTLIVED
         if end[i] - begin[i] != length or begin[i] != at:
             repairs[i] |= CLIPPED
+
+
+@kernel
+def release_wrappers(spans: Ints, batch: Batch, trees: Trees, timeline: Timeline) -> None:
+    """Stop awaiting local spans that do nothing but time a sibling's remote call.
+
+    Asynchronous middleware loses its context, so its call becomes its sibling and not its child.
+    Awaited, it would seem to be work in parallel, which no faster callee could shorten.
+
+    parent   |------------|
+    wrapper   |----------|
+    call       |---------|
+    """
+    service, kind, parent = batch.service, batch.kind, trees.parent
+    begin, end, awaited = timeline
+    leaf, remote = np.ones(len(parent), np.bool_), kind == CLIENT
+    for i in spans:
+        if parent[i] >= 0:
+            leaf[parent[i]] = False
+            remote[parent[i]] |= service[i] != service[parent[i]]
+    # Each span's latest local leaf so far, and the one before each leaf.
+    latest, before = np.full(len(parent), -1), np.full(len(parent), -1)
+    for i in range(len(parent)):
+        up = parent[i]
+        if not awaited[i] or up < 0 or service[i] != service[up] or kind[i] == PRODUCER:
+            continue
+        if leaf[i] and not remote[i]:
+            before[i], latest[up] = latest[up], i
+        while remote[i] and latest[up] >= 0:
+            j = latest[up]
+            shared = min(end[i], end[j]) - max(begin[i], begin[j])
+            if shared <= _SAME_TIME * max(end[i] - begin[i], end[j] - begin[j]):
+                break
+            awaited[j], latest[up] = False, before[j]
+            trees.repairs[j] |= WRAPPER
