@@ -142,10 +142,26 @@ class Search:
         """Lower what there is room for, and trade one raise for cheaper lowerings."""
         for _ in range(_POLISH_ROUNDS + len(choice)):
             better = next((c for c in self._candidates(choice) if self._holds(c, choice)), None)
+            if better is None and len(self.cost) <= _EXACT_OPTIONS:
+                better = self._traded(choice)
             if better is None:
                 return choice
             choice = better
         return choice
+
+    def _traded(self, choice: Ints) -> Ints | None:
+        """Return the best cheaper choice that raises one service and lowers one by any amount."""
+        alone = np.eye(len(choice), dtype=np.int64)
+        lowered = [step * alone[s] for s in range(len(choice)) for step in range(1, choice[s] + 1)]
+        trades = np.array([choice + up - down for up in alone for down in lowered], np.int64)
+        trades = trades.reshape(-1, len(choice))
+        trades = trades[(trades < self.sizes).all(axis=1)]
+        trades = trades[self._price(trades).sum(axis=1) < self._price(choice).sum() - 1e-9]
+        for constraint in self.constraints:
+            if len(trades):
+                own, same = np.unique(trades[:, constraint.services], axis=0, return_inverse=True)
+                trades = trades[constraint.usage(own)[0][same.ravel()] <= 1]
+        return trades[self._price(trades).sum(axis=1).argmin()] if len(trades) else None
 
     def _holds(self, candidate: Ints, choice: Ints) -> bool:
         changed = (c for c in self.constraints if (candidate != choice)[c.services].any())

@@ -12,7 +12,7 @@ from fastpert.latency.sensors import Sensors
 
 # Priors on log slowdown. Per unit of log 1/(1-u), a simple queue has slope 1; per standard
 # deviation of another metric, nothing is expected.
-_QUEUE_SLOPE, _QUEUE_DOUBT, _OTHER_DOUBT = 1.0, 1.0, 0.2
+_QUEUE_SLOPE, _QUEUE_DOUBT, _OTHER_DOUBT = 1.0, 0.3, 0.2
 _KIND_DOUBT = 0.7  # How far, on those scales, a kind may differ from its service.
 _SHUFFLES, _RUN, _LEVELS = 199, 4, 8
 _CLEAR_CHANGE = 0.25  # Of its highest: how far a metric must move to count in very few intervals.
@@ -125,7 +125,7 @@ def fit_slopes(
     # A caller's utilisation says how busy its database is, but nothing of how near its limit.
     borrowed = np.zeros((unit.max() + 1, 1), bool)
     borrowed[unit, 0] = sensors.borrowed[rows.side_service[:, 0]]
-    doubt = doubt * np.where(borrowed & main, 10, 1)
+    doubt = doubt * np.where(borrowed & main, 10 / _QUEUE_DOUBT, 1)
     shared, noise = _ridge(pooled, prior * ~borrowed, doubt, load)
     return _ridge(
         (gram, moment, variance, intervals), shared[unit], doubt[unit] * _KIND_DOUBT, load
