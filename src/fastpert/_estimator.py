@@ -32,10 +32,6 @@ class Estimator(BaseEstimator):
         name = next(c.__name__ for c in type(self).__mro__ if "_state" in vars(c))
         write_archive(path, name, self.get_params(deep=False), self._fitted())
 
-    @staticmethod
-    def _migrate(archive: Archive) -> None:
-        """Bring a file of an earlier format version up to date, if its state has changed since."""
-
     @classmethod
     def _from_archive(cls, archive: Archive) -> Self:
         try:
@@ -44,7 +40,7 @@ class Estimator(BaseEstimator):
             raise InputError(
                 f"{archive.path} is from a later release ({error}). Upgrade."
             ) from None
-        estimator.fitted_ = archive.restore(cls._state, cls._migrate)
+        estimator.fitted_ = archive.restore(cls._state)
         return estimator
 
 

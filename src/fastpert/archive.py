@@ -9,7 +9,6 @@ import typing
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,16 +40,14 @@ class Archive(NamedTuple):
     """An opened model file."""
 
     path: Path
-    version: int
     estimator: str
     params: dict[str, Any]
     state: Any
     arrays: dict[str, np.ndarray]
 
-    def restore(self, kind: type[T], migrate: Callable[["Archive"], None]) -> T:
+    def restore(self, kind: type[T]) -> T:
         """Return the saved state as a dataclass, with every field's type checked."""
         try:
-            migrate(self)
             return msgspec.convert(self.state, kind, dec_hook=self._decode)
         except (msgspec.ValidationError, *_DAMAGE) as error:
             raise _damaged(self.path, error) from None
@@ -144,9 +141,7 @@ def read_archive(path: str | os.PathLike[str]) -> Archive:
                 n: np.lib.format.read_array(archive.open(n), allow_pickle=False) for n in names
             }
         params = {k: tuple(v) if isinstance(v, list) else v for k, v in manifest["params"].items()}
-        return Archive(
-            path, manifest["format"], manifest["estimator"], params, manifest["state"], arrays
-        )
+        return Archive(path, manifest["estimator"], params, manifest["state"], arrays)
     except InputError:
         raise
     except (*_DAMAGE, NotImplementedError, RuntimeError) as error:

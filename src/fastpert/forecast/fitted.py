@@ -41,7 +41,6 @@ class FittedForecast:
         daily: Whether training had earlier days to look at.
         errors: Steps by `LEVELS`: quantiles of validation errors over their spread.
         loss: The validation loss over the last value's.
-        stands_in: Whether the last value stands in for a model that had too little history.
         queries: Those that made the series table, if a client did.
     """
 
@@ -53,7 +52,6 @@ class FittedForecast:
     weights: dict[str, Array]
     errors: Floats
     loss: float
-    stands_in: bool
     queries: dict[str, str] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -40,8 +40,7 @@ def fit_frame(
     lengths = Lengths(usual_step(series), *map(int, window))
     grid = make_grid(series, lengths, RECORD_STEPS + lengths.horizon)
     early, late, latest = _origins(grid, lengths, settings.validation_fraction)
-    stands_in = min(len(early), 5 * len(late)) < _LEAST_WINDOWS and settings.model != "last"
-    if stands_in:
+    if min(len(early), 5 * len(late)) < _LEAST_WINDOWS and settings.model != "last":
         warn(
             f"The history gives {len(early) + len(late)} windows of {lengths.lookback} steps, too "
             f"few to learn from. The last value stands in until you fit on at least "
@@ -74,7 +73,6 @@ def fit_frame(
         weights,
         errors=np.zeros(0),
         loss=1.0,
-        stands_in=stands_in,
         queries=dict(frame.attrs.get("queries", {})),
     )
     return _calibrated(

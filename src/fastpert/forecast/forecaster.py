@@ -14,7 +14,6 @@ from fastpert.errors import InputError, check_choice, listed, warn
 from fastpert.forecast.fitted import RECORD_STEPS, FittedForecast
 from fastpert.forecast.fitting import fit_frame
 from fastpert.forecast.grid import Grid, make_grid
-from fastpert.forecast.migrations import migrate
 from fastpert.forecast.models import Session
 from fastpert.forecast.scores import forecast_errors
 from fastpert.forecast.settings import NEURAL, resolve
@@ -95,7 +94,6 @@ class SLOForecaster(Estimator):
     """
 
     _state = FittedForecast
-    _migrate = staticmethod(migrate)
 
     def __init__(
         self,
@@ -304,4 +302,5 @@ class SLOForecaster(Estimator):
             above=above,
             below=below,
             device=self.device,
+            untrained=self._fitted().settings.model == "last" != self.model,
         )

@@ -27,16 +27,17 @@ def forecast_table(
     above: Limit,
     below: Limit,
     device: str,
+    untrained: bool,
 ) -> pd.DataFrame:
     """Forecast from the origins. A stale or short series repeats its last value."""
     lengths, series = fitted.lengths, names[grid.series_of(origins)]
     horizon = lengths.horizon
     forecasts = fitted.forecast(grid, origins, device)
-    status, reason = statuses(grid, origins, lengths, forecasts.trust, now, fitted.stands_in)
+    status, reason = statuses(grid, origins, lengths, forecasts.trust, now, untrained)
     stale = status == "stale"
     repeats = stale | (status == "short")
     forecasts.point[repeats] = grid.values[0, origins[repeats], None]
-    forecasts.trust[repeats | fitted.stands_in] = 0
+    forecasts.trust[repeats | untrained] = 0
     forecasts.spread[repeats] = _plain_spread(grid, origins[repeats], lengths.lookback, horizon)
 
     doubts = {quantile_name(q): fitted.quantiles(forecasts, q) for q in quantiles}

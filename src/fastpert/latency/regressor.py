@@ -18,7 +18,6 @@ from fastpert.latency import requests, scenarios
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.fitting import fit_summary
 from fastpert.latency.method import Method, resolve
-from fastpert.latency.migrations import migrate
 from fastpert.latency.refreshing import refreshed
 from fastpert.latency.requests import check_traces
 from fastpert.latency.states import Slowdown, State
@@ -78,7 +77,6 @@ class FastPERTRegressor(RegressorMixin, Estimator):
     """
 
     _state = Fitted
-    _migrate = staticmethod(migrate)
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """What each API's requests consist of, with the slowdown that they met divided out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,10 +30,10 @@ class Traffic:
         count, work, path_count, path_work: APIs by kinds: tasks and their milliseconds at
             slowdown 1, plain and with path weights.
         tasks: The sampled traces, with their recorded delays.
-        met, stalled: Of each of those tasks: the slowdown that its ordinary time met, and the share
-            of its delay that was a stall.
+        met: The slowdown that each of those tasks met, outside stalls.
         drawn: APIs by draws: equally likely traces, from the fastest to the slowest.
         shapes: Sorted hashes of the graphs seen.
+        stalled: The share of each task's delay that was a stall.
         floor: The share of each kind's mean that stalls make up, which no metric moves.
     """
 
@@ -43,10 +44,17 @@ class Traffic:
     path_work: sparse.csr_array
     tasks: Tasks
     met: Floats
-    stalled: Floats
     drawn: Ints
     shapes: Ints
-    floor: Floats
+    stalled: Floats = field(default_factory=lambda: np.zeros(0))
+    floor: Floats = field(default_factory=lambda: np.zeros(0))
+
+    def __post_init__(self) -> None:
+        if not len(self.floor):  # Saved in format version 1, which set no stalls apart.
+            vars(self).update(stalled=np.zeros_like(self.met), floor=np.zeros(self.count.shape[1]))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Traffic.__init__(self, **state)
 
     @property
     def matrices(self) -> tuple[sparse.csr_array, ...]:
@@ -56,7 +64,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Met:
-    """What the `rows` of a summary's part `learned` met. `Traffic` describes the last two."""
+    """What the `rows` of a summary's part `learned` met: a response to metrics, and stalls."""
 
     learned: Summary
     rows: Rows
@@ -118,9 +126,9 @@ def describe(
         relieved(delay),
         path_count,
         relieved(path_delay),
-        *drawn,
-        np.unique(tasks.shapes()),
-        met.floor,
+        shapes=np.unique(tasks.shapes()),
+        floor=met.floor,
+        **drawn,
     )
 
 
@@ -159,7 +167,11 @@ def blend(old: Traffic, new: Traffic, decay: float) -> Traffic:
         len(names),
         MOST_REPLAYED,
     )
-    return Traffic(apis, *matrices, *drawn, np.union1d(old.shapes, new.shapes), new.floor)  # type: ignore[call-arg]
+    shapes = np.union1d(old.shapes, new.shapes)
+    count, work, path_count, path_work = matrices
+    return Traffic(
+        apis, count, work, path_count, path_work, shapes=shapes, floor=new.floor, **drawn
+    )
 
 
 def _mean_slowdown(met: Met, weight: pd.Series) -> sparse.csr_array:
@@ -196,10 +208,11 @@ def _candidates(sample: Sample, rows: Rows, apis: int, most_draws: int) -> Sampl
 
 def _draw(
     tasks: Tasks, conditions: tuple[Floats, Floats], api: Ints, chance: Floats, apis: int, most: int
-) -> tuple[Tasks, Floats, Floats, Ints]:
+) -> dict[str, Any]:
     """Draw at even steps along each API's sorted latencies, which matches their quantiles.
 
     Traces are sorted by latency with the slowdown divided out, and within strata as recorded.
+    The result is the fields of `Traffic` that hold the sample.
     """
     delay = usual_delays(tasks, *conditions)
     latency = tasks.total(tasks.longest_path(delay) * delay)
@@ -215,4 +228,9 @@ def _draw(
             drawn[i] = mine[np.searchsorted(total, steps * total[-1])]
     kept, place = np.unique(drawn, return_inverse=True)
     met, stalled = (values[tasks.positions(kept)].astype(np.float32) for values in conditions)
-    return tasks.take(kept), met, stalled, place.reshape(drawn.shape)
+    return {
+        "tasks": tasks.take(kept),
+        "met": met,
+        "stalled": stalled,
+        "drawn": place.reshape(drawn.shape),
+    }
