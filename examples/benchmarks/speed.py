@@ -72,6 +72,11 @@ def readers(data: Path, folder: Path) -> None:
             partial(fp.read_jaeger, folder / name),
             parse(*(folder / name).rglob("*.json")),
         )
+        case(
+            f"read_jaeger and build, {name}",
+            lambda name=name: GRAPH.build(fp.read_jaeger(folder / name)),
+            parse(*(folder / name).rglob("*.json")),
+        )
     formats = {
         "jaeger": fp.read_jaeger,
         "otlp": fp.read_otlp,

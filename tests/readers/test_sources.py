@@ -145,3 +145,19 @@ def test_a_file_that_unpacks_without_end_is_refused_under_a_memory_cap(tmp_path)
     code = f"import fastpert as fp; read = fp.read_jaeger; {cap}; read({str(tmp_path)!r})"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "bomb.json.gz unpacks to over 300 times" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("form", "reader", "problem"),
+    [("csv", fp.read_span_table, "line 20.* is not UTF-8"), ("jaeger", fp.read_jaeger, "column")],
+)
+def test_a_large_file_is_read_whole_and_its_faults_are_placed(
+    tables, tmp_path, form, reader, problem
+):
+    spans, path = tables[0][:20_000], tmp_path / "large"
+    fp.datasets.write_spans(spans, path, form)
+    assert path.stat().st_size > 2**20
+    assert reader(path)["duration"].sum() == spans["duration"].sum()
+    path.write_bytes(path.read_bytes() + b"\xff")
+    with pytest.raises(fp.InputError, match=problem):
+        reader(path)

@@ -46,7 +46,7 @@ class _Span(msgspec.Struct, gc=False):
     duration: int | None = None
     references: tuple[_Reference, ...] | None = None
     parentSpanID: str | None = None
-    tags: msgspec.Raw = msgspec.Raw(b"null")  # Once collected, the number of its set.
+    tags: msgspec.Raw = msgspec.Raw(b"null")
     processID: str = ""
     process: _Process | None = None
 
@@ -98,7 +98,8 @@ def _collect(document: _Document | list[_Document], rows: SpanRows) -> bool:
 
 def _origins(processes: bytes, rows: SpanRows) -> dict[str, int]:
     if (known := rows.processes.get(processes)) is None:
-        known = rows.processes[processes] = defaultdict(lambda: rows.origin(None, None))
+        nameless = rows.origin(None, None)
+        known = rows.processes[processes] = defaultdict(lambda: nameless)
         for key, raw in (_PROCESSES.decode(processes) or {}).items():
             known[key] = rows.origin(*_identity_of(bytes(raw)))
     return known

@@ -96,8 +96,9 @@ def _plain(path: str) -> File:
         _check_size(path, size)
         if size < _BLOCK_BYTES:
             return File(path, file.readall())
-    with pa.OSFile(path) as large:  # Arrow's memory is several times as quick to fill.
-        return File(path, memoryview(large.read_buffer()))
+        data = memoryview(pa.allocate_buffer(size))  # Several times as quick to fill as bytes.
+        with io.BufferedReader(file) as whole:
+            return File(path, data[: whole.readinto(data)])
 
 
 def _unpack(path: str, suffixes: tuple[str, ...]) -> Iterator[File]:
