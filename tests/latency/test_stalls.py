@@ -51,3 +51,9 @@ def test_a_stall_that_always_comes_at_a_high_cpu_is_learned():
         [{"db": u, "web": 0.3} for u in (0.5, 0.84)], [0.5]
     )
     np.testing.assert_allclose(answers["p50_ms"], [12, 1000], rtol=0.15)
+
+
+def test_a_release_that_slows_a_service_for_good_is_no_stall():
+    delay = 10 / (1 - CPU) * np.where(np.arange(600) < 480, 1, 8)
+    answers = fit(*two_services(CPU, delay)).what_if(STATES, [0.5])
+    np.testing.assert_allclose(answers["p50_ms"], 2 + 8 * (ORDINARY - 2), rtol=0.2)

@@ -158,6 +158,6 @@ def test_a_large_file_is_read_whole_and_its_faults_are_placed(
     fp.datasets.write_spans(spans, path, form)
     assert path.stat().st_size > 2**20
     assert reader(path)["duration"].sum() == spans["duration"].sum()
-    path.write_bytes(path.read_bytes() + b"\xff")
+    path.write_bytes(path.read_bytes() + b"\xff,,,,,,,")
     with pytest.raises(fp.InputError, match=problem):
         reader(path)

@@ -15,6 +15,7 @@ _KEPT_SPREADS = (1.0, 0.5, 0.2, 0.0)
 _LEAST_SHOCK = 0.1
 _CLEARLY_BETTER = 0.995
 _NOISE_WIDTHS = 2  # Standard errors of miscoverage that are put down to chance.
+_LARGEST_SHIFT = 1.5  # In log odds. More miscoverage than that is a change, and no bias.
 _FLOOR = 1e-3  # Milliseconds, for logarithms.
 _GOLDEN = (np.sqrt(5) - 1) / 2
 
@@ -180,7 +181,9 @@ def calibrate(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
     clustered = (by_interval**2).sum(axis=0) * (1 + best.persistence) / (1 - best.persistence)
     binomial = nominal * (1 - nominal) * (1 / size + 1 / latencies[0].size)
     noise = _NOISE_WIDTHS * np.sqrt(np.maximum(binomial, clustered))
-    covered = np.maximum.accumulate(covered - (covered - nominal).clip(-noise, noise))
+    covered -= (covered - nominal).clip(-noise, noise)
+    least, most = (special.expit(special.logit(nominal) + x * _LARGEST_SHIFT) for x in (-1, 1))
+    covered = np.maximum.accumulate(covered.clip(least, most))
     return replace(best, levels=np.interp(LEVELS, [0, *covered, 1], [0, *nominal, 1]))
 
 

@@ -79,7 +79,7 @@ def locate(
         knot += readings > inner[:, None]
     left, right = (np.take_along_axis(knots, knot + step, 1) for step in (0, 1))
     part = np.where(right > left, ratio(readings - left, right - left), readings > left).clip(0, 1)
-    low, high, here = knots[:, :1], knots[:, -1:], readings
+    low, high = knots[:, :1], knots[:, -1:]
     if not (readings > high).any():
         return (
             knot,
@@ -87,9 +87,9 @@ def locate(
             np.zeros(readings.shape, np.float32),
             np.zeros(readings.shape, np.float32),
         )
-    ranges_beyond = ratio(np.nan_to_num(here - high).clip(0), high - low)
+    ranges_beyond = ratio(np.nan_to_num(readings - high).clip(0), high - low)
     main, capacity = (column == sensors.main)[:, None], sensors.capacity[service, None]
-    queued = np.nan_to_num(queueing(here / capacity) - queueing(high / capacity)).clip(0)
+    queued = np.nan_to_num(queueing(readings / capacity) - queueing(high / capacity)).clip(0)
     # A trend is trusted for as far again as it was seen. Load goes on rising, ever more slowly.
     onward = np.minimum(ranges_beyond, 1) + sensors.load[column, None] * np.log(
         np.maximum(ranges_beyond, 1)

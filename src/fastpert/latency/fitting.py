@@ -12,7 +12,7 @@ from fastpert.latency.calibration import Calibration, Observed, calibrate
 from fastpert.latency.demand import unloaded_services
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.method import Method
-from fastpert.latency.summary import Summary
+from fastpert.latency.summary import Sample, Summary
 from fastpert.latency.training import Training
 from fastpert.tables.metrics import Metrics
 
@@ -42,9 +42,13 @@ def fit_summary(summary: Summary, metrics: Metrics, method: Method, progress: bo
             lambda: trained(summary, None, min(most, LEAST_ROUNDS)),
         )
         calibration, fitted = side_by_side(
-            lambda: _calibrate(trial.model(rounds, _CHECKED_DRAWS), summary, cut, metrics),
+            lambda: _calibrate(trial.model(rounds, _CHECKED_DRAWS), summary.sample, cut, metrics),
             lambda: finished(whole, rounds),
         )
+    if method.half_life == "auto" and whole.half_life:
+        # Something changed for good, so the trial's errors are partly those of another time.
+        recent = summary.sample.take(np.flatnonzero(summary.sample.frame["interval"] >= cut))
+        calibration = _calibrate(fitted, recent, fitted.until + 1, metrics)
     return replace(fitted, calibration=calibration)
 
 
@@ -56,8 +60,9 @@ def _first_validated(summary: Summary, share: float) -> int | None:
     return int(requests.index[np.clip(earlier, 2, len(requests) - 1)])
 
 
-def _calibrate(trial: Fitted, summary: Summary, cut: int, metrics: Metrics) -> Calibration:
-    frame = summary.sample.frame
+def _calibrate(trial: Fitted, sample: Sample, cut: int, metrics: Metrics) -> Calibration:
+    """Check a model on sampled traces, of which it never saw those from the `cut` on."""
+    frame = sample.frame
     code, interval = frame["api"].array.codes, frame["interval"].to_numpy()
     sampled = np.bincount(code[interval < cut], minlength=len(trial.apis))
     apis = np.sort(

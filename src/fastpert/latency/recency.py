@@ -7,10 +7,12 @@ from fastpert._arrays import Floats, ratio
 from fastpert._sparse import entry_rows, summing, values_at, with_data
 from fastpert.latency.objective import deviance
 from fastpert.latency.rows import Rows
+from fastpert.latency.stalls import stall_bound
 from fastpert.latency.summary import Summary
 
-_HALF_LIVES = (0.2, 0.07)  # Shares of the training requests.
-_BLOCKS = 16
+_HALF_LIVES = (0.2, 0.07, 0.025)  # Shares of the training requests.
+_LEAST_BLOCKS, _MOST_BLOCKS = 16, 64
+_BLOCK_INTERVALS = 8  # Longer than most stalls.
 _CLEARLY_BETTER = 0.75
 
 
@@ -31,8 +33,9 @@ def best_half_life(summary: Summary, rows: Rows, slowdown: Floats) -> float | No
     Stalls only come and go, and forgetting them makes the tail noisy. So each block of time is
     predicted from those before the last, given the metrics.
     """
-    if len(rows.times) < _BLOCKS:
+    if len(rows.times) < _LEAST_BLOCKS:
         return None
+    blocks = int(np.clip(len(rows.times) // _BLOCK_INTERVALS, _LEAST_BLOCKS, _MOST_BLOCKS))
     groups = summary.groups
     api, apis = groups["api"].array.codes, len(groups["api"].cat.categories)
     interval, size = groups["interval"].to_numpy(), groups["weight"].to_numpy()
@@ -50,20 +53,22 @@ def best_half_life(summary: Summary, rows: Rows, slowdown: Floats) -> float | No
         groups["latency"].to_numpy()
         * ratio(by_api @ size, by_api @ groups["latency"].to_numpy())[api]
     )
-    block = ((1 - _later_share(summary).loc[interval].to_numpy()) * _BLOCKS).astype(int)
+    spent = np.minimum(spent, expected * stall_bound(size**2 / groups["square"].to_numpy()))
+    block = ((1 - _later_share(summary).loc[interval].to_numpy()) * blocks).astype(int)
     spent, expected = (
-        np.bincount(block * apis + api, x, _BLOCKS * apis).reshape(_BLOCKS, apis)
+        np.bincount(block * apis + api, x, blocks * apis).reshape(blocks, apis)
         for x in (spent, expected)
     )
-    age = (np.arange(4, _BLOCKS)[:, None] - np.arange(_BLOCKS)) / _BLOCKS
+    first = blocks // 4
+    age = (np.arange(first, blocks)[:, None] - np.arange(blocks)) / blocks
 
     def losses(half_life: float) -> Floats:
-        memory = np.where(age > 1 / _BLOCKS, 0.5 ** (np.abs(age) / half_life), 0)
+        memory = np.where(age > 1 / blocks, 0.5 ** (np.abs(age) / half_life), 0)
         level = ratio(memory @ spent, memory @ expected, np.nan)
-        return np.nansum(deviance(spent[4:], level * expected[4:]), axis=1)
+        return np.nansum(deviance(spent[first:], level * expected[first:]), axis=1)
 
     best, least = None, losses(np.inf)
-    for half_life in _HALF_LIVES:
+    for half_life in (h for h in _HALF_LIVES if h * blocks > 1):
         loss = losses(half_life)
         gain = least - loss
         if (

@@ -1,5 +1,6 @@
 """One training on a summary: its start score, its trees, and the model that they make."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ class Training:
         self.sensors = Sensors.of(self.rows, method, metrics.usual_step)
         kind = CurveLearner if method.loss == "deviance" else TreeLearner
         self.learner = kind(self.rows, summary.kinds, self.sensors, self.usual, method)
+        self.half_life = None if isinstance(method.half_life, str) else method.half_life
         self.boosting = None
         if method.n_estimators and (settings := self.learner.settings()) is not None:
             train = self._problem(self.learned)
@@ -59,17 +61,19 @@ class Training:
         return rounds if self.boosting is None else self.boosting.grow(rounds)
 
     def model(self, rounds: int, most_draws: int = MOST_REPLAYED) -> Fitted:
-        """Return the uncalibrated model that has so many of the trees."""
+        """Return the uncalibrated model that has so many of the trees, and settle `half_life`."""
         summary, metrics, method, rows = self.summary, self.metrics, self.method, self.rows
         booster = None if self.boosting is None else self.boosting.booster
         compiled, response = self.learner.compile(booster, rounds)
+        if isinstance(method.half_life, str):
+            self.half_life = best_half_life(self.learned, rows, response)
+        weight = recency(summary, self.half_life)
         floor, stalled = np.zeros(rows.kinds), np.zeros(len(rows))
         if isinstance(compiled, Curves):
-            floor, stalled = find_stalls(rows, response, self.usual)
+            # Judged against recent times, a release that slowed a task for good is no stall.
+            count = rows.count * weight.loc[rows.times].to_numpy()[rows.interval]
+            floor, stalled = find_stalls(replace(rows, count=count), response, self.usual)
         met = Met(self.learned, rows, response, stalled, floor)
-        half_life = method.half_life
-        if isinstance(half_life, str):
-            half_life = best_half_life(self.learned, rows, met.slowdown)
         ages = metrics.max_age
         return Fitted(
             method=method,
@@ -77,7 +81,7 @@ class Training:
             curves=compiled if isinstance(compiled, Curves) else None,
             trees=compiled if isinstance(compiled, Trees) else None,
             usual=self.usual,
-            traffic=describe(summary, recency(summary, half_life), met, most_draws),
+            traffic=describe(summary, weight, met, most_draws),
             calibration=Calibration(),
             rounds=rounds,
             max_age=int(np.median(ages)) if len(ages) else STALE_STEPS * metrics.usual_step,
