@@ -176,17 +176,23 @@ def test_advice_does_not_chase_its_own_scaling(advisor):
     assert [advisor.advise(history(100.0, n)).desired["db"] for n in (10, 12, 40, 12)] == [12] * 4
 
 
-@pytest.mark.parametrize("lag", [1, 2, 3])
+@pytest.mark.parametrize("lag", [1, 2, 3, 6])
 def test_one_blip_does_not_set_off_scaling_without_end(advisor, lag):
+    advisor.forecaster.set_params(horizon=lag + 1).fit(history(100.0).drop(columns="service"))
     # Each minute's (ready, wanted): a new replica is pending for a minute.
     cluster, advised = [(12, 12)] * (lag + 1), []
-    for minute in range(20):
+    for minute in range(30):
         ready, wanted = cluster[-1 - lag]
         metrics = history(200.0 if minute == 2 else 100.0, ready, pending=wanted - ready)
         metrics["time"] += pd.Timedelta(minutes=minute)
         advised.append(advisor.advise(metrics).desired["db"])
         cluster.append((min(cluster[-1][1], advised[-1]), advised[-1]))
-    assert (max(advised), advised[10:]) == (24, [12] * 10)
+    assert (max(advised), advised[12:]) == (24, [12] * 18)
+
+
+def test_a_rollouts_surge_is_not_kept_up(advisor):
+    advised = [advisor.advise(history(100.0, 12, pending=n)).desired["db"] for n in (0, 6, 0)]
+    assert advised == [12, 18, 12]
 
 
 def test_a_step_up_that_nothing_acts_on_is_given_up(advisor):

@@ -46,6 +46,12 @@ def test_a_refresh_sets_new_stalls_apart(stalling):
     np.testing.assert_allclose(answers["p99_ms"], 2200, rtol=0.15)
 
 
+def test_a_refresh_keeps_load_from_multiplying_the_first_stalls(stalling):
+    clean = fit(*two_services(CPU, 10 / (1 - CPU)))
+    rise = np.diff(clean.refresh(stalling).what_if(STATES)["mean_ms"])
+    np.testing.assert_allclose(rise, np.diff(ORDINARY), rtol=0.1)
+
+
 def test_a_stall_that_always_comes_at_a_high_cpu_is_learned():
     answers = fit(*two_services(CPU, np.where(CPU > 0.8, 1000, 10))).what_if(
         [{"db": u, "web": 0.3} for u in (0.5, 0.84)], [0.5]

@@ -154,6 +154,7 @@ def test_missing_values_are_nan_and_percent_signs_count(saved):
         (METRICS.replace("1.5", "1,5"), "line 3: 4 cells"),
         (METRICS.replace("service", "who"), "no column for 'service'.*columns="),
         (METRICS.replace("13 12:01", "43 12:01"), "line 3.*is not a date"),
+        (METRICS.replace("2024-03-13 12:01", "3024-03-13 12:01"), "line 3.*is not a date"),
         (METRICS[:-9], "line 3: the file ends in the middle"),
         (METRICS.replace("web", "w\xe9b").encode("latin-1"), "line 3 is not UTF-8"),
         ('{"data": []}', "read_jaeger"),

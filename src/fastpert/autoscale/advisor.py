@@ -19,7 +19,7 @@ from fastpert.tables.checks import duration_of, require_columns
 
 COLUMNS = ("time", "service", "rate", "replicas")
 _LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
-_LONGEST_LAG = pd.Timedelta("5min")  # After that, advice is taken not to have been followed.
+_LEAST_WAIT = pd.Timedelta("5min")  # For a step up to show, before it is taken as not followed.
 _MEMORY = 0.9  # Of the running errors, per step.
 
 
@@ -169,12 +169,13 @@ class Advisor:
         floor = np.minimum(lately.fillna(counts), counts).mask(counts.index.isin(holds), counts)
         # Metrics lag. Taking a step up back before they show it would make them show a rollout
         # afterwards, whose hold would repeat the step, without end.
+        wait = max(_LEAST_WAIT, (self.forecaster.horizon + 1) * self.forecaster.step_)
         before = self._desired.reindex(counts.index)
-        rising = [name for name, at in self._raised_at.items() if now - at < _LONGEST_LAG]
+        rising = [name for name, at in self._raised_at.items() if now - at < wait]
         floor = np.fmax(floor, before.where(counts.index.isin(rising) & (before > counts)))
         most = np.maximum(np.ceil(counts * self.max_increase), counts + 4)
         self._desired = np.minimum(np.maximum(planned, floor), most)
-        raised = counts.index[self._desired > before.fillna(counts)]
+        raised = counts.index[self._desired > np.maximum(floor, before.fillna(counts))]
         self._raised_at |= dict.fromkeys(raised, now)
         return _whole(self._desired)
 

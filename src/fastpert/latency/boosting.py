@@ -57,6 +57,7 @@ class Boosting:
             "min_data_per_group": 1,
             "feature_pre_filter": False,
             # OpenMP's threads spin as they wait: on a busy machine, 300 times as long.
+            # The number is one for the whole process, so nothing else in a fit may raise it.
             "num_threads": 1,
             "seed": method.random_state,
             "deterministic": True,

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from fastpert._arrays import Floats, Ints, offsets_of, positions_in, ratio
-from fastpert._kernels import cores
 from fastpert.latency.curves import Curves, locate
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
@@ -131,7 +130,7 @@ class CurveLearner:
         table[np.arange(len(curves)), :, static + place[feature[curves]]] = knots[curves]
         if len(curves):
             scores = booster.predict(
-                table.reshape(-1, table.shape[2]), num_iteration=rounds, num_threads=cores()
+                table.reshape(-1, table.shape[2]), num_iteration=rounds, num_threads=1
             )
             logs[curves] = scores.reshape(-1, KNOTS)
         return logs

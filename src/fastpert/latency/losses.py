@@ -40,9 +40,11 @@ def make_loss(summary: Summary, rows: Rows, usual: Floats, method: Method) -> Lo
         scale = ratio(by_api @ size, by_api @ (size * latency))
         share = rows.spread(summary.count, interval).T @ scale[api] * usual[rows.kind]
         relative = rows.delay / usual[rows.kind]
-        traces = np.ones(1) if method.paths == "longest" else size**2 / groups["square"].to_numpy()
-        loss = DevianceLoss(paths, size * scale[api], latency, share, relative, method.task_weight)
-        loss.group_bound, loss.row_bound = stall_bound(traces), stall_bound(rows.size)
+        traces = np.ones(1) if method.paths == "longest" else summary.sizes
+        terms = (paths, size * scale[api], latency, share, relative, method.task_weight)
+        loss = DevianceLoss(
+            *terms, group_bound=stall_bound(traces), row_bound=stall_bound(rows.size)
+        )
     if method.paths == "longest":
         _take_longest_paths(
             loss, summary, rows, scale, 1 if method.loss == "squared" else usual[rows.kind]

@@ -10,9 +10,10 @@ from fastpert.latency.rows import Rows
 from fastpert.latency.stalls import stall_bound
 from fastpert.latency.summary import Summary
 
-_HALF_LIVES = (0.2, 0.07, 0.025)  # Shares of the training requests.
+# Shares of the training requests, and the deviance that each must save per unit of latency.
+_HALF_LIVES = {0.2: 0.001, 0.07: 0.01, 0.025: 0.03}
 _LEAST_BLOCKS, _MOST_BLOCKS = 16, 64
-_BLOCK_INTERVALS = 8  # Longer than most stalls.
+_BLOCK_INTERVALS = 8
 _CLEARLY_BETTER = 0.75
 
 
@@ -31,7 +32,7 @@ def best_half_life(summary: Summary, rows: Rows, slowdown: Floats) -> float | No
 
     A release, or a new mix of graphs, changes latency for good, and old requests then mislead.
     Stalls only come and go, and forgetting them makes the tail noisy. So each block of time is
-    predicted from those before the last, given the metrics.
+    predicted, given the metrics, from those that lie over a sixteenth of the data before it.
     """
     if len(rows.times) < _LEAST_BLOCKS:
         return None
@@ -53,7 +54,7 @@ def best_half_life(summary: Summary, rows: Rows, slowdown: Floats) -> float | No
         groups["latency"].to_numpy()
         * ratio(by_api @ size, by_api @ groups["latency"].to_numpy())[api]
     )
-    spent = np.minimum(spent, expected * stall_bound(size**2 / groups["square"].to_numpy()))
+    spent = np.minimum(spent, expected * stall_bound(summary.sizes))
     block = ((1 - _later_share(summary).loc[interval].to_numpy()) * blocks).astype(int)
     spent, expected = (
         np.bincount(block * apis + api, x, blocks * apis).reshape(blocks, apis)
@@ -63,17 +64,17 @@ def best_half_life(summary: Summary, rows: Rows, slowdown: Floats) -> float | No
     age = (np.arange(first, blocks)[:, None] - np.arange(blocks)) / blocks
 
     def losses(half_life: float) -> Floats:
-        memory = np.where(age > 1 / blocks, 0.5 ** (np.abs(age) / half_life), 0)
+        memory = np.where(age > 1 / _LEAST_BLOCKS, 0.5 ** (np.abs(age) / half_life), 0)
         level = ratio(memory @ spent, memory @ expected, np.nan)
         return np.nansum(deviance(spent[first:], level * expected[first:]), axis=1)
 
-    best, least = None, losses(np.inf)
-    for half_life in (h for h in _HALF_LIVES if h * blocks > 1):
+    best = None
+    least = unweighted = losses(np.inf)
+    for half_life, least_gain in _HALF_LIVES.items():
         loss = losses(half_life)
         gain = least - loss
-        if (
-            loss.sum() < _CLEARLY_BETTER * least.sum()
-            and gain.sum() > 2 * gain.std() * len(gain) ** 0.5
-        ):
+        noise = 2 * gain.std() * len(gain) ** 0.5
+        clear = half_life * blocks > 1 and loss.sum() < _CLEARLY_BETTER * unweighted.sum()
+        if clear and gain.sum() > max(noise, least_gain * spent[first:].sum()):
             best, least = half_life, loss
     return best

@@ -9,7 +9,6 @@ from fastpert._arrays import split_by
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.recency import recency
 from fastpert.latency.rows import make_rows, metric_sources, thinned
-from fastpert.latency.stalls import find_stalls
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import Met, blend, describe
 from fastpert.latency.training import SLOPE_ENTRIES, usual_of
@@ -36,9 +35,7 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
             readings = fitted.read(metrics, services, rows.times[times])
             response[mine] = fitted.responses(kinds, services, readings)[kind, time]
     usual = np.append(fitted.usual, usual_of(summary)[len(known) :])
-    floor = np.pad(fitted.traffic.floor, (0, len(usual) - len(known)))
-    stalled = find_stalls(rows, response, usual)[1] if fitted.curves else np.zeros(len(rows))
-    new = describe(summary, weight, Met(learned, rows, response, stalled, floor))
+    new = describe(summary, weight, Met.of(learned, rows, response, usual, weight, method))
     # The memory stays as long as it was: new requests push out their own weight of old ones.
     share = new.apis["weight"].sum() / fitted.traffic.apis["weight"].sum()
     traffic = blend(fitted.traffic, new, 1.0 if method.half_life is None else float(np.exp(-share)))

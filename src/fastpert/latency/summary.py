@@ -60,6 +60,11 @@ class Summary:
         """The four matrices, in the order of the fields."""
         return (self.count, self.delay, self.path_count, self.path_delay)
 
+    @property
+    def sizes(self) -> Floats:
+        """How many requests of equal weight each group is worth."""
+        return (self.groups["weight"] ** 2 / self.groups["square"]).to_numpy()
+
     def __sizeof__(self) -> int:
         # Dask asks, to know when to spill. An entry takes 12 bytes, and a task 21.
         return 12 * sum(matrix.nnz for matrix in self.matrices) + 21 * len(self.sample.tasks.kind)

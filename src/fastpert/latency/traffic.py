@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fastpert._arrays import Floats, Ints, split_by
+from fastpert._arrays import Floats, Ints, ratio, split_by
 from fastpert._sparse import entry_rows, renumbered, summing, values_at, with_data
 from fastpert.graph.tasks import Tasks, join_tasks
+from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
+from fastpert.latency.stalls import find_stalls
 from fastpert.latency.summary import Sample, Summary, own_work
 
 _REPLAYED = 18_432  # Traces in all; the next two are per API.
@@ -69,8 +71,29 @@ class Met:
     learned: Summary
     rows: Rows
     response: Floats
-    stalled: Floats
     floor: Floats
+    stalled: Floats
+
+    @classmethod
+    def of(
+        cls,
+        learned: Summary,
+        rows: Rows,
+        response: Floats,
+        usual: Floats,
+        weight: pd.Series,
+        method: Method,
+    ) -> "Met":
+        """Set the stalls apart, given each interval's weight. The paper's method knows none."""
+        if method.loss == "squared":
+            if (response <= 0).any():
+                response = np.maximum(response, _LEAST_SLOWDOWN)
+            return cls(learned, rows, response, np.zeros(rows.kinds), np.zeros(len(rows)))
+        # Judged against recent times, a release that slowed a task for good is no stall.
+        count = rows.count * weight.loc[rows.times].to_numpy()[rows.interval]
+        return cls(
+            learned, rows, response, *find_stalls(replace(rows, count=count), response, usual)
+        )
 
     @property
     def slowdown(self) -> Floats:
@@ -88,8 +111,6 @@ def describe(
     summary: Summary, weight: pd.Series, met: Met, most_draws: int = MOST_REPLAYED
 ) -> Traffic:
     """Describe a summary's traffic, given each interval's weight."""
-    if (met.response <= 0).any():
-        met = replace(met, response=np.maximum(met.response, _LEAST_SLOWDOWN))
     groups, names = summary.groups, summary.groups["api"].cat.categories
     recent = weight.loc[groups["interval"]].to_numpy()
     by_api = summing(groups["api"].array.codes, len(names), recent)
@@ -169,9 +190,10 @@ def blend(old: Traffic, new: Traffic, decay: float) -> Traffic:
     )
     shapes = np.union1d(old.shapes, new.shapes)
     count, work, path_count, path_work = matrices
-    return Traffic(
-        apis, count, work, path_count, path_work, shapes=shapes, floor=new.floor, **drawn
-    )
+    in_stalls = new.work.sum(axis=0) * new.floor
+    in_stalls[: len(old.floor)] += fade @ old.work * old.floor
+    floor = ratio(in_stalls, work.sum(axis=0))
+    return Traffic(apis, count, work, path_count, path_work, shapes=shapes, floor=floor, **drawn)
 
 
 def _mean_slowdown(met: Met, weight: pd.Series) -> sparse.csr_array:

@@ -1,9 +1,9 @@
 """One training on a summary: its start score, its trees, and the model that they make."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fastpert._arrays import Floats, ratio
 from fastpert.latency.boosting import Boosting, Problem
@@ -16,7 +16,6 @@ from fastpert.latency.method import Method
 from fastpert.latency.recency import best_half_life, recency
 from fastpert.latency.rows import LEAST_DELAY, make_rows, metric_sources, thinned
 from fastpert.latency.sensors import Sensors
-from fastpert.latency.stalls import find_stalls
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import MOST_REPLAYED, Met, describe
 from fastpert.latency.trees import TreeLearner, Trees
@@ -65,15 +64,15 @@ class Training:
         summary, metrics, method, rows = self.summary, self.metrics, self.method, self.rows
         booster = None if self.boosting is None else self.boosting.booster
         compiled, response = self.learner.compile(booster, rounds)
-        if isinstance(method.half_life, str):
-            self.half_life = best_half_life(self.learned, rows, response)
-        weight = recency(summary, self.half_life)
-        floor, stalled = np.zeros(rows.kinds), np.zeros(len(rows))
-        if isinstance(compiled, Curves):
-            # Judged against recent times, a release that slowed a task for good is no stall.
-            count = rows.count * weight.loc[rows.times].to_numpy()[rows.interval]
-            floor, stalled = find_stalls(replace(rows, count=count), response, self.usual)
-        met = Met(self.learned, rows, response, stalled, floor)
+
+        def weighted() -> tuple[pd.Series, Met]:
+            weight = recency(summary, self.half_life)
+            return weight, Met.of(self.learned, rows, response, self.usual, weight, method)
+
+        weight, met = weighted()
+        if method.half_life == "auto":
+            self.half_life = best_half_life(self.learned, rows, met.slowdown)
+            weight, met = weighted() if self.half_life else (weight, met)
         ages = metrics.max_age
         return Fitted(
             method=method,

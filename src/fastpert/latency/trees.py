@@ -30,10 +30,10 @@ class Trees:
 
         return lightgbm.Booster(model_str=self.booster)
 
-    def delays(self, features: Floats) -> Floats:
+    def delays(self, features: Floats, threads: int) -> Floats:
         """Return the delays of rows, in milliseconds."""
         scores = (
-            self._booster.predict(features, num_threads=cores())
+            self._booster.predict(features, num_threads=threads)
             if self.booster and len(features)
             else np.zeros(len(features))
         )
@@ -51,7 +51,9 @@ class Trees:
         seen = seen.transpose(0, 3, 1, 2).reshape(
             len(known) * states, sides.shape[1] * readings.shape[1]
         )
-        delays = self.delays(np.hstack([np.repeat(self.static[known], states, axis=0), seen]))
+        delays = self.delays(
+            np.hstack([np.repeat(self.static[known], states, axis=0), seen]), cores()
+        )
         result = np.ones((len(kinds), states))
         result[kinds < len(self.usual)] = delays.reshape(-1, states) / self.usual[known, None]
         return result
@@ -94,4 +96,4 @@ class TreeLearner:
         """Return the trees, and each row's slowdown under them."""
         text = booster.model_to_string(rounds) if booster is not None and rounds else ""
         trees = Trees(text, self.static, self.rows.side_service, self.mean, self.usual)
-        return trees, trees.delays(self.features(self.rows)) / self.usual[self.rows.kind]
+        return trees, trees.delays(self.features(self.rows), 1) / self.usual[self.rows.kind]

@@ -198,7 +198,7 @@ def _dates(sheet: Sheet, name: str, column: pa.ChunkedArray, spelling: Spelling)
 
 def _parse_dates(words: pd.Series, dayfirst: bool, zoned: bool) -> pd.Series:
     """Parse with one order of day and month throughout; pandas alone would swap them per row."""
-    dates = pd.to_datetime(words, format="ISO8601", errors="coerce", utc=zoned).dt.as_unit("ns")
+    dates = _as_dates(words, "ISO8601", zoned)
     left = words[dates.isna() & words.notna()]
     numeric = r"^(\d\d?)[/.-](\d\d?)[/.-](\d{4}|\d\d)\b,?"
     left = left.str.replace(numeric, r"\3-\2-\1" if dayfirst else r"\3-\1-\2", regex=True)
@@ -208,12 +208,18 @@ def _parse_dates(words: pd.Series, dayfirst: bool, zoned: bool) -> pd.Series:
             pattern = guess_datetime_format(left.iloc[0])
         if pattern is not None and pattern.startswith(("%Y-%d", "%Y/%d")):
             break
-        parsed = pd.to_datetime(left, format=pattern or "mixed", errors="coerce", utc=zoned)
-        dates = dates.fillna(parsed.dt.as_unit("ns"))
+        parsed = _as_dates(left, pattern or "mixed", zoned)
+        dates = dates.fillna(parsed)
         if pd.isna(parsed.iloc[0]):
             break
         left = left[parsed.isna()]
     return dates
+
+
+def _as_dates(words: pd.Series, pattern: str, zoned: bool) -> pd.Series:
+    """Return NaT for what doesn't fit the pattern, or the years that nanoseconds can count."""
+    dates = pd.to_datetime(words, format=pattern, errors="coerce", utc=zoned)
+    return dates.where(dates.dt.year.between(1678, 2261)).dt.as_unit("ns")
 
 
 def _localised(sheet: Sheet, name: str, dates: pd.Series, spelling: Spelling) -> Ints:
