@@ -190,6 +190,29 @@ def test_one_blip_does_not_set_off_scaling_without_end(advisor, lag):
     assert (max(advised), advised[12:]) == (24, [12] * 18)
 
 
+def follow(advisor, rates, service):
+    """Return the advice for each minute's rate, in a cluster that follows it at once."""
+    replicas, advised = 10, []
+    for minute, rate in enumerate(rates):
+        metrics = history(rate * (1 + 0.1 * (np.arange(30) % 2 == 0)), replicas, service=service)
+        metrics = pd.concat([metrics, history(100.0, service="web")])
+        metrics["time"] += pd.Timedelta(minutes=minute)
+        advised.append(replicas := advisor.advise(metrics).desired[service])
+    return advised
+
+
+@pytest.mark.parametrize(("service", "ms"), [("unknown", 19.5), ("db", 1)])
+def test_headroom_does_not_pile_up_on_a_service_that_only_follows_load(advisor, service, ms):
+    advisor.planner = fp.ReplicaPlanner(advisor.planner.model, {"web get": fp.SLO(ms, 0.5)})
+    advised = follow(advisor, [100] * 12 + [200] * 3 + [100] * 3, service=service)
+    assert 10 < advised[0] == advised[11] == advised[-1] <= 13
+    assert advised[14] == pytest.approx(2 * advised[0], abs=1)
+
+
+def test_the_default_maximum_does_not_rise_with_the_advice(advisor):
+    assert follow(advisor, [1] + [1e4] * 9, service="unknown")[-3:] == [100] * 3
+
+
 def test_a_rollouts_surge_is_not_kept_up(advisor):
     advised = [advisor.advise(history(100.0, 12, pending=n)).desired["db"] for n in (0, 6, 0)]
     assert advised == [12, 18, 12]

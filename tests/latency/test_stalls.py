@@ -63,3 +63,16 @@ def test_a_release_that_slows_a_service_for_good_is_no_stall():
     delay = 10 / (1 - CPU) * np.where(np.arange(600) < 480, 1, 8)
     answers = fit(*two_services(CPU, delay)).what_if(STATES, [0.5])
     np.testing.assert_allclose(answers["p50_ms"], 2 + 8 * (ORDINARY - 2), rtol=0.2)
+
+
+def test_the_backlog_after_an_overload_is_counted_and_left_out():
+    phase = np.arange(600) % 40
+    cpu = np.select([phase == 10, (phase > 10) & (phase < 15)], [1, 0.4], CPU)
+    delay = np.where((phase >= 10) & (phase < 15), 5000, 10 / (1 - CPU))
+    with pytest.warns(fp.FastPERTWarning, match=r"3,\d\d0 of 24,000 requests met the backlog.*db"):
+        answers = fit(*two_services(cpu, delay)).what_if(STATES)
+    np.testing.assert_allclose(answers["mean_ms"], ORDINARY, rtol=0.05)
+    assert (answers["p95_ms"] < 1.5 * ORDINARY).all()
+    # Without the saturation before them, the same intervals are stalls that can come at any time.
+    stalls = fit(*two_services(cpu.clip(max=0.85), delay)).what_if(STATES[0])
+    assert stalls["p95_ms"].iloc[0] > 4000

@@ -90,7 +90,9 @@ class Advisor:
             duration_of(n, getattr(self, n)) for n in ("calm", "max_model_age")
         )
         self._wanted: deque[tuple[pd.Timestamp, pd.Series]] = deque()
-        self._counts = self._desired = pd.Series(dtype=float)
+        self._counts = self._first_counts = self._desired = self._per_request = pd.Series(
+            dtype=float
+        )
         self._raised_at: dict[str, pd.Timestamp] = {}
         self._promised: dict[pd.Timestamp, pd.Series] = {}
 
@@ -131,7 +133,7 @@ class Advisor:
             return factor.where(np.isfinite(factor), 1).to_dict()
 
         state = present.reset_index(drop=True)
-        plan = self.planner.plan(state, present["replicas"].to_dict(), load(self.quantile))
+        plan = self._plan(present, load(self.quantile))
         holds = self._doubts(state, now, measured_ms or {}) | holds
         latency = pd.DataFrame([self.planner.latency(state, load(level)) for level in _LEVELS])
         breach = {
@@ -146,11 +148,26 @@ class Advisor:
         """Return advice for a round without input: the last, but no fewer than there were."""
         return _whole(np.fmax(*self._desired.align(self._counts)))
 
+    def _plan(self, present: pd.DataFrame, load: dict[str, float]) -> Plan:
+        """Plan. A service that only follows its load keeps the replicas per request that it had."""
+        rate = present["rate"].where(present["rate"] > 0)
+        per_request = self._per_request.combine_first(present["replicas"] / rate)
+        plan = self.planner.plan(
+            present.reset_index(drop=True),
+            present["replicas"].to_dict(),
+            load,
+            baseline=(per_request * rate).dropna().to_dict(),
+        )
+        planned = [name for name in plan.replicas if plan.feasible and name not in plan.held]
+        self._per_request = per_request.drop(planned)
+        return plan
+
     def _count_replicas(self, metrics: pd.DataFrame) -> pd.Index:
         """Remember each service's newest count, and return the services with pending replicas."""
         rows = _newest_rows(metrics.dropna(subset="replicas"))
         pending = rows["pending"].fillna(0) if "pending" in rows else 0 * rows["replicas"]
         self._counts = np.ceil(rows["replicas"] + pending - 1e-6).combine_first(self._counts)
+        self._first_counts = self._first_counts.combine_first(self._counts)
         return pending.index[pending > 0]
 
     def _guarded(
@@ -174,7 +191,11 @@ class Advisor:
         rising = [name for name, at in self._raised_at.items() if now - at < wait]
         floor = np.fmax(floor, before.where(counts.index.isin(rising) & (before > counts)))
         most = np.maximum(np.ceil(counts * self.max_increase), counts + 4)
-        self._desired = np.minimum(np.maximum(planned, floor), most)
+        # A default maximum goes by the count, so it must not be one that this advice led to.
+        ceiling = [
+            self.planner.most_replicas(*pair) for pair in self._first_counts[counts.index].items()
+        ]
+        self._desired = np.minimum(np.maximum(np.minimum(planned, ceiling), floor), most)
         raised = counts.index[self._desired > np.maximum(floor, before.fillna(counts))]
         self._raised_at |= dict.fromkeys(raised, now)
         return _whole(self._desired)

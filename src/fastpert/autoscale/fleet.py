@@ -1,7 +1,7 @@
 """The services being planned: which can be, and which replica counts are worth trying."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +41,8 @@ class Service:
 class Survey:
     """Describes services under one outlook."""
 
-    def __init__(self, outlook: Outlook, state: State) -> None:
+    def __init__(self, outlook: Outlook, state: State, baseline: Mapping[str, float]) -> None:
+        self.baseline = baseline
         self.outlook, self.sensors, metric = outlook, outlook.fitted.sensors, outlook.utilization
         self._unloaded, self._measured = set(outlook.fitted.unloaded), set()
         if isinstance(state, pd.DataFrame) and metric in state.columns:
@@ -54,7 +55,7 @@ class Survey:
         place, load = self._place(name), self.outlook.load_of(name)
         reading = self.outlook.readings[place, self.outlook.column]
         blind = not before or (name not in self._measured if place < 0 else math.isnan(reading))
-        scaled = min(max(math.ceil(before * load - 1e-9), low), high)
+        scaled = min(max(math.ceil(self.baseline.get(name, before) * load - 1e-9), low), high)
         if blind:
             scaled, held = max(scaled, math.ceil(before)), "no fresh metrics; never reduced"
         elif place < 0:

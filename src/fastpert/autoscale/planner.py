@@ -64,19 +64,29 @@ class ReplicaPlanner:
         for name, cost in self.costs.items():
             check_range(f"costs[{name!r}]", cost, 1e-12)
 
-    def plan(self, state: State, replicas: Mapping[str, int], load: Load = 1.0) -> Plan:
+    def plan(
+        self,
+        state: State,
+        replicas: Mapping[str, int],
+        load: Load = 1.0,
+        *,
+        baseline: Mapping[str, float] | None = None,
+    ) -> Plan:
         """Return the cheapest plan for a load.
 
         Args:
             state: The present metrics, as for `what_if`.
             replicas: The counts under which those were measured. Other services keep theirs.
             load: Traffic relative to now: one number, or one for each API or service that changes.
+            baseline: For services that end up only following the load: the replicas that the
+                present load calls for, if not `replicas`. Without it, plans that are applied one
+                after another multiply their headroom.
         """
         if not isinstance(replicas, Mapping | pd.Series) or not len(replicas):
             raise InputError("Give replicas= as each service's present count, like {'cart': 3}.")
         counts = dict(replicas)
         outlook = Outlook(self.model._fitted(), state, load, self.utilization, counts)
-        survey = Survey(outlook, state)
+        survey = Survey(outlook, state, {} if baseline is None else baseline)
         services = [survey.describe(name, n, *self._bounds(name, n)) for name, n in counts.items()]
         targets = self._targets(outlook, services)
         most = np.array([len(s.options) - 1 for s in services])
@@ -104,10 +114,14 @@ class ReplicaPlanner:
         targets = (Target(outlook, api, slo, None, same, nobody) for api, slo in self.slos.items())
         return pd.Series({target.api: target.latency(same)[0] for target in targets})
 
+    def most_replicas(self, name: str, count: float) -> int:
+        """Return a service's `max_replicas`, given its present count."""
+        return _for_service(self.max_replicas, name, max(DEFAULT_MAX_REPLICAS, 2 * round(count)))
+
     def _bounds(self, name: str, count: float) -> tuple[int, int]:
         check_range(f"replicas[{name!r}]", count, 0)
         low = _for_service(self.min_replicas, name, 1)
-        high = _for_service(self.max_replicas, name, max(DEFAULT_MAX_REPLICAS, 2 * round(count)))
+        high = self.most_replicas(name, count)
         check_range(f"min_replicas of {name!r}", low, 1, whole=True)
         check_range(f"max_replicas of {name!r}", high, low, whole=True)
         if self.max_decrease is not None:

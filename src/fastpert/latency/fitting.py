@@ -7,6 +7,7 @@ import numpy as np
 from fastpert._arrays import positions_in, spaced
 from fastpert._kernels import side_by_side
 from fastpert._progress import progress_bar
+from fastpert.latency.backlog import without_backlogs
 from fastpert.latency.boosting import LEAST_ROUNDS
 from fastpert.latency.calibration import Calibration, Observed, calibrate
 from fastpert.latency.demand import unloaded_services
@@ -22,6 +23,7 @@ _CHECKED_APIS, _CHECKED_INTERVALS, _CHECKED_DRAWS = 24, 96, 256
 
 def fit_summary(summary: Summary, metrics: Metrics, method: Method, progress: bool) -> Fitted:
     """Train on all intervals, beside a trial on the earlier ones that stops and calibrates it."""
+    summary = without_backlogs(summary, metrics, method)
     most, cut = int(method.n_estimators), _first_validated(summary, method.validation_fraction)
     with progress_bar(None, "Fitting", progress, 2 * most) as bar:
 

@@ -6,19 +6,20 @@ import numpy as np
 import pandas as pd
 
 from fastpert._arrays import split_by
+from fastpert.latency.backlog import without_backlogs
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.recency import recency
 from fastpert.latency.rows import make_rows, metric_sources, thinned
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import Met, blend, describe
-from fastpert.latency.training import SLOPE_ENTRIES, usual_of
+from fastpert.latency.training import SLOPE_ENTRIES
 from fastpert.tables.metrics import Metrics
 
 
 def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
     """Return the model with later traffic added, and its response to the metrics as it was."""
     method, known = fitted.method, fitted.kinds
-    summary = summary.with_kinds(
+    summary = without_backlogs(summary, metrics, method).with_kinds(
         pd.concat([known, summary.kinds[~summary.kinds.index.isin(known.index)]])
     )
     weight = recency(summary, None)
@@ -34,7 +35,7 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
             services = fitted.services_seen_by(kinds)
             readings = fitted.read(metrics, services, rows.times[times])
             response[mine] = fitted.responses(kinds, services, readings)[kind, time]
-    usual = np.append(fitted.usual, usual_of(summary)[len(known) :])
+    usual = np.append(fitted.usual, summary.usual[len(known) :])
     new = describe(summary, weight, Met.of(learned, rows, response, usual, weight, method))
     # The memory stays as long as it was: new requests push out their own weight of old ones.
     share = new.apis["weight"].sum() / fitted.traffic.apis["weight"].sum()

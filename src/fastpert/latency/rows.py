@@ -12,8 +12,6 @@ from fastpert.latency.method import Method
 from fastpert.latency.summary import Sample, Summary
 from fastpert.tables.metrics import Metrics
 
-LEAST_DELAY = 1e-3  # Milliseconds; the finest clock that tracers use.
-
 
 @dataclass(frozen=True)
 class Rows:

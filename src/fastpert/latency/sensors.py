@@ -65,7 +65,7 @@ class Sensors:
         highest = np.zeros(shape[0] + 1)
         if main >= 0:
             np.fmax.at(highest, rows.cell_service, rows.readings[:, main])
-        capacity = _capacity(highest[:-1], method.utilization)
+        capacity = capacity_of(highest[:-1], method.utilization)
         for column in range(shape[1]):
             cells = np.flatnonzero(~np.isnan(rows.readings[:, column]))
             if not len(cells):
@@ -146,7 +146,7 @@ def _knots(values: Floats, bent: Floats, bounds: Ints) -> Ints:
     return np.sort(np.hstack([by_rank, nearest, widest, np.minimum(widest + 1, last)]))
 
 
-def _capacity(highest: Floats, name: str | None) -> Floats:
+def capacity_of(highest: Floats, name: str | None) -> Floats:
     """Tell shares from percentages; for any other unit, take saturation to be not far off."""
     top = highest.max(initial=0)
     if name != "rate" and top <= 150:

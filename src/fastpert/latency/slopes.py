@@ -7,8 +7,9 @@ import pandas as pd
 
 from fastpert._arrays import Bools, Floats, Ints, ratio, spaced
 from fastpert._sparse import summing
-from fastpert.latency.rows import LEAST_DELAY, Rows
+from fastpert.latency.rows import Rows
 from fastpert.latency.sensors import Sensors
+from fastpert.latency.summary import LEAST_DELAY
 
 # Priors on log slowdown. Per unit of log 1/(1-u), a simple queue has slope 1; per standard
 # deviation of another metric, nothing is expected.

@@ -18,6 +18,7 @@ from fastpert.tables.spans import hash_ids, id_array
 # Shared among the APIs. What is kept is chosen by hash, so any split of the input keeps the same.
 SAMPLE_TRACES, GROUPS = 2**17, 2**19
 LEAST_PER_API, MOST_SAMPLED_PER_API = 256, 2**14
+LEAST_DELAY = 1e-3  # Milliseconds; the finest clock that tracers use.
 _KEYS = ["api", "interval", "shape"]
 _SUMS = ["weight", "square", "traces", "latency"]
 _CHUNK_TRACES = 2**16
@@ -64,6 +65,11 @@ class Summary:
     def sizes(self) -> Floats:
         """How many requests of equal weight each group is worth."""
         return (self.groups["weight"] ** 2 / self.groups["square"]).to_numpy()
+
+    @property
+    def usual(self) -> Floats:
+        """Each kind's mean delay."""
+        return np.maximum(ratio(self.delay.sum(axis=0), self.count.sum(axis=0)), LEAST_DELAY)
 
     def __sizeof__(self) -> int:
         # Dask asks, to know when to spill. An entry takes 12 bytes, and a task 21.

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Floats, ratio
 from fastpert.latency.boosting import Boosting, Problem
 from fastpert.latency.calibration import Calibration
 from fastpert.latency.curve_learner import CurveLearner
@@ -14,7 +13,7 @@ from fastpert.latency.fitted import Fitted
 from fastpert.latency.losses import make_loss
 from fastpert.latency.method import Method
 from fastpert.latency.recency import best_half_life, recency
-from fastpert.latency.rows import LEAST_DELAY, make_rows, metric_sources, thinned
+from fastpert.latency.rows import make_rows, metric_sources, thinned
 from fastpert.latency.sensors import Sensors
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import MOST_REPLAYED, Met, describe
@@ -33,7 +32,7 @@ class Training:
         self, summary: Summary, later: Summary | None, metrics: Metrics, method: Method, bar: Any
     ) -> None:
         self.summary, self.metrics, self.method = summary, metrics, method
-        self.learned, self.usual = thinned(summary, SLOPE_ENTRIES), usual_of(summary)
+        self.learned, self.usual = thinned(summary, SLOPE_ENTRIES), summary.usual
         self.sources = metric_sources(summary, metrics, method)
         self.rows = make_rows(self.learned, metrics, method, self.sources)
         self.sensors = Sensors.of(self.rows, method, metrics.usual_step)
@@ -89,11 +88,6 @@ class Training:
             unloaded=[],
             queries=dict(metrics.queries),
         )
-
-
-def usual_of(summary: Summary) -> Floats:
-    """Return each kind's mean delay."""
-    return np.maximum(ratio(summary.delay.sum(axis=0), summary.count.sum(axis=0)), LEAST_DELAY)
 
 
 def _known(later: Summary, earlier: Summary) -> Summary | None:

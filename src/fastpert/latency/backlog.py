@@ -1,0 +1,80 @@
+"""Overloads whose backlog outlasted them, which say nothing about latency under a utilisation."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fastpert._arrays import Bools, Floats, Ints
+from fastpert._sparse import summing
+from fastpert.errors import listed, warn
+from fastpert.latency.method import Method
+from fastpert.latency.sensors import capacity_of
+from fastpert.latency.summary import Summary
+from fastpert.tables.metrics import STALE_STEPS, Metrics
+
+_SATURATED, _RECOVERED = 0.95, 0.8
+_LEAST_WORK = 0.25  # Of a usual interval.
+_SLOW = 3  # Times a service's median interval.
+
+
+def without_backlogs(summary: Summary, metrics: Metrics, method: Method) -> Summary:
+    """Leave out the requests that met a backlog, and say how many.
+
+    A service stays slow after an overload until its queue has drained, though its utilisation
+    looks normal again. Kept, those requests would be slow in every state, and no plan could help.
+    """
+    name = method.utilization or ""
+    if method.loss == "squared" or name not in metrics.values or not len(metrics.time):
+        return summary
+    highest = np.fmax.reduceat(
+        metrics.values[name], metrics.first_sample[metrics.first_series[:-1]]
+    )
+    capacity = capacity_of(np.nan_to_num(highest), name)
+    groups, kinds = summary.groups, summary.kinds
+    times, interval = np.unique(groups["interval"].to_numpy(), return_inverse=True)
+    api = groups["api"].array.codes
+    met, services = np.zeros((len(times), api.max() + 1), bool), []
+    saturated = np.flatnonzero(highest >= _SATURATED * capacity)
+    if not len(saturated):
+        return summary
+    by_interval, usual = summing(interval, len(times)), summary.usual
+    count, delay = ((by_interval @ matrix).tocsc() for matrix in (summary.count, summary.delay))
+    by_api = (summing(api, met.shape[1]) @ summary.count).tocsc()
+    sides = [metrics.services.get_indexer(kinds[side]) for side in ("service", "callee")]
+    apart = np.diff(times, prepend=times[0]) > STALE_STEPS * metrics.usual_step
+    for service in saturated:
+        mine = np.flatnonzero((sides[0] == service) | (sides[1] == service))
+        spent, work = delay[:, mine].sum(axis=1), count[:, mine] @ usual[mine]
+        if len(traced := np.flatnonzero(work)):
+            reading = metrics.at(np.full(len(traced), service), times[traced], [name], method.join)
+            share, stretch = reading[:, 0] / capacity[service], apart.cumsum()[traced]
+            if (behind := _behind(spent[traced], work[traced], share, stretch)).any():
+                met[traced[behind]] |= by_api[:, mine].sum(axis=1) > 0
+                services.append(metrics.services[service])
+    frame = summary.sample.frame
+    sampled_api = frame["api"].array.codes
+    sampled = met[np.searchsorted(times[:-1], frame["interval"].to_numpy()), sampled_api]
+    # An API that has no other requests keeps these.
+    spared = np.bincount(sampled_api[~sampled], minlength=met.shape[1]) == 0
+    left_out = met[interval, api] & ~spared[api]
+    if not left_out.any():
+        return summary
+    warn(
+        f"{groups['traces'][left_out].sum():,.0f} of {groups['traces'].sum():,.0f} requests met "
+        f"the backlog of an overload of {listed(services)}, and are left out. The model describes "
+        "services that keep up with their load."
+    )
+    sample = summary.sample.take(np.flatnonzero(~sampled | spared[sampled_api]))
+    return replace(summary.take(np.flatnonzero(~left_out)), sample=sample)
+
+
+def _behind(spent: Floats, work: Floats, utilization: Floats, stretch: Ints) -> Bools:
+    """Mark runs of slow intervals, from their saturation on, that go on after it has ended."""
+    slow = spent / work > _SLOW * np.median(spent / work)
+    saturated = utilization >= _SATURATED
+    goes_on = np.append(False, (slow | saturated)[:-1] & (np.diff(stretch) == 0)) & slow
+    run = np.cumsum(~goes_on)
+    since = np.maximum.accumulate(run * saturated) == run
+    # A few requests at the edge of an interval show no backlog.
+    afterwards = np.bincount(run, work * since * (utilization < _RECOVERED))
+    return np.asarray(since & (afterwards > _LEAST_WORK * np.average(work, weights=work))[run])
