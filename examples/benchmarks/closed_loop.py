@@ -101,7 +101,7 @@ def compare(data: Path, minutes: int, seed: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(301, 307))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(401, 407))
     parser.add_argument("--minutes", type=int, default=360)
     arguments = parser.parse_args()
     with ProcessPoolExecutor(2) as pool:

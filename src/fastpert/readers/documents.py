@@ -36,7 +36,7 @@ class Format:
 
     reader: str
     decoder: msgspec.json.Decoder[Any]
-    # Adds a document's spans to the rows, and says whether the document was of this format.
+    # Adds some documents' spans to the rows, and says whether they were of this format.
     collect: Callable[[Any, SpanRows], bool]
     columns: Callable[[SpanRows], Columns]
     requires_service: bool = False
@@ -51,7 +51,7 @@ def read_documents(
     try:
         for file in _files(source, progress):
             documents = _decode(file, form)
-            if not all(form.collect(document, rows) for document in documents):
+            if not form.collect(documents, rows):
                 raise _wrong_format(file, form, "it holds no traces")
             if rows.remarks or not documents:
                 remarks += [f"{file.name}: {remark}" for remark in rows.remarks or ["it is empty"]]

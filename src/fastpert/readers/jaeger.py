@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import msgspec
@@ -77,7 +77,7 @@ def read_jaeger(
 
 def _collect(document: _Document | list[_Document], rows: SpanRows) -> bool:
     if isinstance(document, list):
-        return all(_collect(part, rows) for part in document)
+        return all(map(_collect, document, repeat(rows)))
     if document.errors:
         rows.remarks += [f"Jaeger reports {error!r}" for error in document.errors]
     if document.data is not msgspec.UNSET:

@@ -95,7 +95,8 @@ def _plain(path: str) -> File:
         size = os.fstat(file.fileno()).st_size
         _check_size(path, size)
         if size < _BLOCK_BYTES:
-            return File(path, file.readall())
+            small = file.read(size + 1)  # Fewer system calls than readall, which a pipe needs.
+            return File(path, small if len(small) == size else small + file.readall())
         data = memoryview(pa.allocate_buffer(size))  # Several times as quick to fill as bytes.
         with io.BufferedReader(file) as whole:
             return File(path, data[: whole.readinto(data)])
