@@ -35,6 +35,7 @@ _UNIT_WORDS = {
 # The years 2001 to 2099 in one unit overlap with those years in no other.
 _EPOCH_SECONDS = (1e9, 4.1e9)
 _SPREADSHEET_EPOCH = 25_569  # Days from 1899-12-30, a spreadsheet's day 0, to 1970.
+_YEARS = ("1678", "2261")  # Those that nanoseconds can count.
 _LIMIT = 2.0**63 - 2**11
 
 
@@ -166,7 +167,11 @@ def _epoch_unit(values: Array) -> str | None:
 
 
 def _dates(sheet: Sheet, name: str, column: pa.ChunkedArray, spelling: Spelling) -> pd.Series:
-    for zone in ("UTC", None):
+    # Some releases of Arrow wrap a far-off year around.
+    near = all(
+        _YEARS[0] <= (end or "")[:4] <= _YEARS[1] for end in pc.min_max(column).as_py().values()
+    )
+    for zone in ("UTC", None) if near else ():
         if (iso := parsed_as(column, pa.timestamp("ns", zone))) is not None:
             return iso.to_pandas()
     # Go prints a zone name and a monotonic clock after the offset; Kibana an "@" before the time.
@@ -217,9 +222,9 @@ def _parse_dates(words: pd.Series, dayfirst: bool, zoned: bool) -> pd.Series:
 
 
 def _as_dates(words: pd.Series, pattern: str, zoned: bool) -> pd.Series:
-    """Return NaT for what doesn't fit the pattern, or the years that nanoseconds can count."""
+    """Return NaT for what doesn't fit the pattern, or `_YEARS`."""
     dates = pd.to_datetime(words, format=pattern, errors="coerce", utc=zoned)
-    return dates.where(dates.dt.year.between(1678, 2261)).dt.as_unit("ns")
+    return dates.where(dates.dt.year.between(*map(int, _YEARS))).dt.as_unit("ns")
 
 
 def _localised(sheet: Sheet, name: str, dates: pd.Series, spelling: Spelling) -> Ints:
