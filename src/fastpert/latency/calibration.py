@@ -12,7 +12,8 @@ LEVELS = np.array([0, 0.05, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1])
 CONFIDENCE = 0.95  # Of upper bounds.
 _SCORED = np.array([0.5, 0.75, 0.9, 0.95])
 _KEPT_SPREADS = (1.0, 0.5, 0.2, 0.0)
-_LEAST_SHOCK = 0.1
+_LEAST_SHOCK, _MOST_SHOCK = 0.1, 1.5
+_FEW_BUSY = 5  # Intervals. Curves learned from so many are twice as far off later as in training.
 _CLEARLY_BETTER = 0.995
 _NOISE_WIDTHS = 2  # Standard errors of miscoverage that are put down to chance.
 _LARGEST_SHIFT = 1.5  # In log odds. More miscoverage than that is a change, and no bias.
@@ -141,11 +142,7 @@ def calibrate(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
     scale = ratio(seen.weight, usual[0].mean(axis=1)[seen.api])
     place = (_SCORED * latencies.shape[2]).astype(int)
     best, least = Calibration(), np.inf
-    centre = np.log(np.maximum(latencies, _FLOOR)).mean(axis=2)[seen.state, seen.api]
-    shock = np.sqrt(_shared_variance(np.log(np.maximum(seen.latency, _FLOOR)) - centre, seen))
-    # Without a response to the metrics, no delay is ever added, and the replay is as recorded.
-    responds = latencies.mean(axis=2).std(axis=0).sum() > 0.02 * usual.mean(axis=2).sum()
-    shock = float(min(shock, 1.0)) if responds and shock > _LEAST_SHOCK else 0.0
+    shock = _shock(latencies, usual, seen)
     for kept_spread in _KEPT_SPREADS:
         candidate = Calibration(kept_spread, shock)
         ordered = np.sort(candidate.reshaped(latencies, usual))
@@ -185,6 +182,20 @@ def calibrate(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
     least, most = (special.expit(special.logit(nominal) + x * _LARGEST_SHIFT) for x in (-1, 1))
     covered = np.maximum.accumulate(covered.clip(least, most))
     return replace(best, levels=np.interp(LEVELS, [0, *covered, 1], [0, *nominal, 1]))
+
+
+def _shock(latencies: Floats, usual: Floats, seen: Observed) -> float:
+    """Return how far whole intervals lie from their replay, and more if few of them were busy."""
+    centre = np.log(np.maximum(latencies, _FLOOR)).mean(axis=2)[seen.state, seen.api]
+    shock = np.sqrt(_shared_variance(np.log(np.maximum(seen.latency, _FLOOR)) - centre, seen))
+    means, usual_means = latencies.mean(axis=2), usual.mean(axis=2)
+    # Without a response to the metrics, no delay is ever added, and the replay is as recorded.
+    if shock <= _LEAST_SHOCK or means.std(axis=0).sum() <= 0.02 * usual_means.sum():
+        return 0.0
+    added = ratio(means - usual_means, usual_means).clip(0)[seen.state, seen.api]
+    added = np.bincount(seen.state, seen.weight * added)
+    busy = ratio(added.sum() ** 2, added @ added, 1.0)
+    return float(min(shock * (1 + _FEW_BUSY / busy), _MOST_SHOCK))
 
 
 def _ranks(ordered: Floats, seen: Observed) -> Floats:

@@ -8,20 +8,19 @@ import pandas as pd
 
 from fastpert._arrays import Floats, Ints, offsets_of, positions_in, ratio
 from fastpert.latency.curves import Curves, locate
+from fastpert.latency.extrapolation import rises, senders
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
-from fastpert.latency.sensors import KNOTS, Sensors, queueing
+from fastpert.latency.sensors import KNOTS, Sensors
 from fastpert.latency.slopes import fit_slopes, has_signal, scaled_features
 
 # Real services stall at a knee rather than along a queue's curve. Trees that may only rise can't
 # take back a start that is too steep, so they get only part of utilisation's slope, unless it
 # leaves little variance unexplained.
-_START_SHARE, _GOOD_FIT = 0.4, 0.15
+_START_SHARE, _GOOD_FIT = 0.15, 0.15
 _LEAF_PENALTY = 0.002
-_FREE_METRIC_GAIN = (
-    0.05  # A metric that may go either way can also just tell one hour from another.
-)
-_LEAST_QUEUE = 0.1
+# A metric that may go either way can also just tell one hour from another.
+_FREE_METRIC_GAIN = 0.05
 _MOST_TABULATED, _MOST_CATEGORIES = 2**18, 250
 
 
@@ -45,7 +44,9 @@ class CurveLearner:
         self.slopes, noise = self.centre, np.zeros(rows.kinds)
         if columns:
             self.slopes, noise = fit_slopes(rows, self._centred(rows, scaled), sensors, usual)
-        share = _START_SHARE + (0.95 - _START_SHARE) / (1 + (noise[:, None] / _GOOD_FIT) ** 2)
+        self.doubt = noise**2 / (noise**2 + _GOOD_FIT**2)
+        self.senders = senders(kinds, rows.side_service)
+        share = 0.95 + (_START_SHARE - 0.95) * self.doubt[:, None]
         self.share = (
             np.where(np.tile(np.arange(columns) == sensors.main, sides), share, 1) * self.used
         )
@@ -109,10 +110,25 @@ class CurveLearner:
             logs += self._tabulate(booster, rounds, kind, feature, sensors.knots[service, column])
         values = np.exp(logs - logs[:, KNOTS // 2, None])
         first_curve = offsets_of(np.bincount(kind, minlength=rows.kinds))
-        queue = self._queue(kind, feature, service, column) * values[:, 0]
+        queue, knee = self._beyond(kind, feature, service, column) * values[:, 0]
         return self._normalised(
-            Curves(first_curve, service, column, values, queue, np.ones(rows.kinds)), feature
+            Curves(first_curve, service, column, values, queue, np.ones(rows.kinds), knee), feature
         )
+
+    def _beyond(self, kind: Ints, feature: Ints, service: Ints, column: Ints) -> Floats:
+        """Return each curve's `queue` and `knee`, which only utilisation has."""
+        sensors, both = self.sensors, np.zeros((2, len(kind)))
+        if len(at := np.flatnonzero(column == sensors.main)):
+            kind, feature = kind[at], feature[at]
+            both[:, at] = rises(
+                sensors,
+                service[at],
+                self.slopes[kind, feature],
+                self.doubt[kind],
+                self.senders[kind, feature // len(sensors.load)],
+                self.signal[sensors.main],
+            )
+        return both
 
     def _tabulate(
         self, booster: Any, rounds: int, kind: Ints, feature: Ints, knots: Floats
@@ -134,26 +150,6 @@ class CurveLearner:
             )
             logs[curves] = scores.reshape(-1, KNOTS)
         return logs
-
-    def _queue(self, kind: Ints, feature: Ints, service: Ints, column: Ints) -> Floats:
-        """Return how much of a task's idle delay is taken to queue, beyond the range seen."""
-        sensors = self.sensors
-        if sensors.main < 0:
-            return np.zeros(len(kind))
-        low, high = (
-            queueing(sensors.knots[:, sensors.main, end] / sensors.capacity) for end in (0, -1)
-        )
-        share = self.slopes[kind, feature].clip(0, 1)
-        if not self.signal[
-            sensors.main
-        ]:  # The wider the range without an effect, the less is likely.
-            share = share * np.nan_to_num(low / high, nan=1).min() ** 2
-        own = feature < len(sensors.load)
-        return (
-            ((column == sensors.main) & ~sensors.borrowed[service])
-            * np.maximum(share, _LEAST_QUEUE * own)
-            / np.nan_to_num(low[service], nan=1)
-        )
 
     def _normalised(self, curves: Curves, feature: Ints) -> tuple[Curves, Floats]:
         rows, columns = self.rows, len(self.sensors.load)
@@ -183,6 +179,10 @@ class CurveLearner:
                 known[at] = True
         scale = ratio(rows.mean_by_kind(known), rows.mean_by_kind(slowdown * known), 1.0)
         curves = replace(
-            curves, values=curves.values / mean[:, None], queue=curves.queue / mean, scale=scale
+            curves,
+            values=curves.values / mean[:, None],
+            queue=curves.queue / mean,
+            knee=curves.knee / mean,
+            scale=scale,
         )
         return curves, np.where(known, slowdown * scale[rows.kind], 1)

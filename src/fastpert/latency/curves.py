@@ -1,11 +1,14 @@
 """The default response: trees and slopes, compiled into one curve per kind of task and metric."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from fastpert._arrays import Floats, Ints, offsets_of, ranges, ratio
 from fastpert.latency.sensors import KNOTS, Sensors, queueing
+
+_KNEE = 0.7  # The utilisation from which `Curves.knee` acts.
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Curves:
         values: At the knots, with a mean of 1 over training.
         queue: The least rise beyond the knots, per unit of 1 / (1 - u).
         scale: Each kind's factor that makes its mean slowdown over training 1.
+        knee: Like `queue`, for the part of the way that is near saturation.
     """
 
     first_curve: Ints
@@ -29,6 +33,14 @@ class Curves:
     values: Floats
     queue: Floats
     scale: Floats
+    knee: Floats = field(default_factory=lambda: np.zeros(0))
+
+    def __post_init__(self) -> None:
+        if not len(self.knee):  # Saved before format version 3.
+            vars(self).update(knee=np.zeros_like(self.queue))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Curves.__init__(self, **state)
 
     def slowdowns(self, sensors: Sensors, kinds: Ints, services: Ints, readings: Floats) -> Floats:
         """Return kinds by states. `readings` runs over sorted `services`, columns and states."""
@@ -53,25 +65,30 @@ class Curves:
             result[has_curves] = np.where(unknown, 1, product)
         return result
 
-    def at(self, curve: Ints, knot: Ints, part: Floats, onward: Floats, queued: Floats) -> Floats:
+    def at(
+        self, curve: Ints, knot: Ints, part: Floats, onward: Floats, queued: Floats, late: Floats
+    ) -> Floats:
         """Return curves' values at places that `locate` found; 1 where there is no reading."""
         at = curve * KNOTS + knot
         values = self.values.take(at)
         values += part * (self.values.take(at + 1) - values)
         if onward.any() or queued.any():
             rise = (self.values[curve, -1] - self.values[curve, 0]).clip(0)
-            values += np.maximum(rise * onward, self.queue[curve] * queued)
+            values += np.maximum.reduce(
+                [rise * onward, self.queue[curve] * queued, self.knee[curve] * late]
+            )
         values[np.isnan(values)] = 1
         return values
 
 
 def locate(
     sensors: Sensors, service: Ints, column: Ints, readings: Floats
-) -> tuple[Ints, Floats, Floats, Floats]:
+) -> tuple[Ints, Floats, Floats, Floats, Floats]:
     """Place readings (sensors by states) among their sensors' knots.
 
     Return the knot to the left, the part of the way to the next, how many times the curve's rise
-    so far lies beyond the last knot, and how far 1 / (1 - u) has grown beyond it.
+    so far lies beyond the last knot, and how far 1 / (1 - u) has grown beyond it: in all, and near
+    saturation.
     """
     knots = sensors.knots[service, column]
     knot = np.zeros(readings.shape, np.int8)
@@ -81,17 +98,16 @@ def locate(
     part = np.where(right > left, ratio(readings - left, right - left), readings > left).clip(0, 1)
     low, high = knots[:, :1], knots[:, -1:]
     if not (readings > high).any():
-        return (
-            knot,
-            part + 0 * readings,
-            np.zeros(readings.shape, np.float32),
-            np.zeros(readings.shape, np.float32),
-        )
+        none = np.zeros(readings.shape, np.float32)
+        return knot, part + 0 * readings, none, none, none
     ranges_beyond = ratio(np.nan_to_num(readings - high).clip(0), high - low)
     main, capacity = (column == sensors.main)[:, None], sensors.capacity[service, None]
-    queued = np.nan_to_num(queueing(readings / capacity) - queueing(high / capacity)).clip(0)
+    queued, late = (
+        np.nan_to_num(queueing(readings / capacity) - queueing(start)).clip(0) * main
+        for start in (high / capacity, np.maximum(high / capacity, _KNEE))
+    )
     # A trend is trusted for as far again as it was seen. Load goes on rising, ever more slowly.
     onward = np.minimum(ranges_beyond, 1) + sensors.load[column, None] * np.log(
         np.maximum(ranges_beyond, 1)
     )
-    return knot, part + 0 * readings, onward, queued * main
+    return knot, part + 0 * readings, onward, queued, late

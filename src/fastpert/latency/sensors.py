@@ -12,6 +12,7 @@ from fastpert.latency.rows import Rows
 KNOTS, _RANK_KNOTS = 16, 6
 LEAST_EVIDENCE = 3  # Distinct traced intervals near a reading.
 _BINS = 64
+_LEAST_TRACED = 0.1  # Of the tasks of a service's median interval, for a reading to be a knot.
 _NEAR = 0.1  # Of the range seen, to each side; for utilisation, at least 5 points.
 _KNEE = 0.9
 _SPREADS = 3  # Slopes act on readings clipped at this many standard deviations.
@@ -66,6 +67,7 @@ class Sensors:
         if main >= 0:
             np.fmax.at(highest, rows.cell_service, rows.readings[:, main])
         capacity = capacity_of(highest[:-1], method.utilization)
+        tasks = np.bincount(rows.cell.ravel(), rows.count.repeat(rows.cell.shape[1]))
         for column in range(shape[1]):
             cells = np.flatnonzero(~np.isnan(rows.readings[:, column]))
             if not len(cells):
@@ -75,7 +77,9 @@ class Sensors:
             bounds = np.append(np.flatnonzero(run_starts(service)), len(cells))
             first, sizes, at = bounds[:-1], np.diff(bounds), (service[bounds[:-1]], column)
             bent = np.log(queueing(values / capacity[service])) if column == main else values
-            knots[at], median[at] = values[_knots(values, bent, bounds)], values[first + sizes // 2]
+            kept = _well_traced(tasks[cells], bounds)
+            chosen = _knots(values[kept], bent[kept], np.searchsorted(kept, bounds))
+            knots[at], median[at] = values[kept[chosen]], values[first + sizes // 2]
             mean[at] = np.add.reduceat(values, first) / sizes
             spread[at] = np.sqrt(
                 np.add.reduceat((values - mean[service, column]) ** 2, first) / sizes
@@ -130,6 +134,18 @@ def _within_range(values: Floats, bounds: Ints) -> Floats:
     """Scale each group of sorted values to run from 0 to 1."""
     low, high = (values[ends].repeat(np.diff(bounds)) for ends in (bounds[:-1], bounds[1:] - 1))
     return ratio(values - low, high - low)
+
+
+def _well_traced(tasks: Floats, bounds: Ints) -> Ints:
+    """Return each group's ends, and its intervals that have a fair number of tasks.
+
+    A few requests at the edge of a recording may be slow for any reason. As a knot, their reading
+    would tilt the whole line that leads to it.
+    """
+    usual = pd.Series(tasks).groupby(owners(bounds)).transform("median").to_numpy()
+    kept = tasks >= _LEAST_TRACED * usual
+    kept[bounds[:-1]] = kept[bounds[1:] - 1] = True
+    return np.flatnonzero(kept)
 
 
 def _knots(values: Floats, bent: Floats, bounds: Ints) -> Ints:

@@ -21,7 +21,9 @@ def stall_bound(size: Floats) -> Floats:
 
 def find_stalls(rows: Rows, response: Floats, usual: Floats) -> tuple[Floats, Floats]:
     """Return the share of each kind's time that went to stalls, and that of each row's."""
-    seen, bound = rows.delay / usual[rows.kind], stall_bound(rows.size) * response
+    seen = rows.delay / usual[rows.kind]
+    # A busy service's intervals differ far more, and that excess must not be added to quiet ones.
+    bound = stall_bound(rows.size) * response * np.maximum(response, 1)
     # Stalls inflate the usual delay that they are measured against, so it is found in steps.
     level = whole = rows.mean_by_kind(seen)
     for _ in range(_STEPS):
