@@ -30,24 +30,23 @@ def without_backlogs(summary: Summary, metrics: Metrics, method: Method) -> Summ
         metrics.values[name], metrics.first_sample[metrics.first_series[:-1]]
     )
     capacity = capacity_of(np.nan_to_num(highest), name)
+    if not len(saturated := np.flatnonzero(highest >= _SATURATED * capacity)):
+        return summary
     groups, kinds = summary.groups, summary.kinds
     times, interval = np.unique(groups["interval"].to_numpy(), return_inverse=True)
     api = groups["api"].array.codes
     met, services = np.zeros((len(times), api.max() + 1), bool), []
-    saturated = np.flatnonzero(highest >= _SATURATED * capacity)
-    if not len(saturated):
-        return summary
     by_interval, usual = summing(interval, len(times)), summary.usual
     count, delay = ((by_interval @ matrix).tocsc() for matrix in (summary.count, summary.delay))
     by_api = (summing(api, met.shape[1]) @ summary.count).tocsc()
     sides = [metrics.services.get_indexer(kinds[side]) for side in ("service", "callee")]
-    apart = np.diff(times, prepend=times[0]) > STALE_STEPS * metrics.usual_step
+    stretches = np.cumsum(np.diff(times, prepend=times[0]) > STALE_STEPS * metrics.usual_step)
     for service in saturated:
         mine = np.flatnonzero((sides[0] == service) | (sides[1] == service))
         spent, work = delay[:, mine].sum(axis=1), count[:, mine] @ usual[mine]
         if len(traced := np.flatnonzero(work)):
             reading = metrics.at(np.full(len(traced), service), times[traced], [name], method.join)
-            share, stretch = reading[:, 0] / capacity[service], apart.cumsum()[traced]
+            share, stretch = reading[:, 0] / capacity[service], stretches[traced]
             if (behind := _behind(spent[traced], work[traced], share, stretch)).any():
                 met[traced[behind]] |= by_api[:, mine].sum(axis=1) > 0
                 services.append(metrics.services[service])

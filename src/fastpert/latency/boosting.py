@@ -10,7 +10,7 @@ from fastpert._arrays import Floats, spaced
 from fastpert.latency.method import Method
 from fastpert.latency.objective import Loss
 
-LEAST_ROUNDS = 20
+_LEAST_ROUNDS = 20
 _PATIENCE = {"deviance": 6, "squared": 30}
 _BLOCKS = 12  # Stretches of the validation time that count as independent.
 
@@ -45,14 +45,15 @@ class Boosting:
 
         self.train, self.valid, self.method, self.bar = train, valid, method, bar
         # With curvature summing to 1, penalties are shares of the data, whatever its weights.
-        total = max(train.loss.derivatives(train.start)[1].sum(), np.finfo(float).tiny)
-        self._scale = len(train.start) / total
+        gradient, curvature = train.loss.derivatives(train.start)
+        self._scale = len(train.start) / max(curvature.sum(), np.finfo(float).tiny)
         params: dict[str, Any] = settings | {
             "objective": "none",
             "metric": "none",
             "learning_rate": method.learning_rate,
             "num_leaves": int(method.num_leaves),
             "lambda_l2": settings.get("lambda_l2", 0) * len(train.start),
+            "min_gain_to_split": self._scale * train.loss.chance_gain(gradient, curvature),
             "min_data_in_bin": 1,
             "min_data_per_group": 1,
             "feature_pre_filter": False,
@@ -87,7 +88,7 @@ class Boosting:
                 best = _best_round(self._history, self.method)
                 if self._grown - best >= _PATIENCE[self.method.loss]:
                     break
-        return rounds if self.valid is None else best
+        return min(rounds, self.booster.current_iteration()) if self.valid is None else best
 
     def _objective(self, score: Floats, _: Any) -> tuple[Floats, Floats]:
         gradient, curvature = self.train.loss.derivatives(score)
@@ -101,16 +102,21 @@ class Boosting:
         return "end to end", float(losses.sum()), False
 
 
-def _best_round(history: list[Floats], method: Method) -> int:
-    """Return the round with the least validation loss or, by default, the first as good as that.
+def least_rounds(method: Method) -> int:
+    """Return how many trees may grow whatever validation says.
 
     Slowdowns come in rare episodes, and a validation period without one can't reward the trees
-    that learned them. So the default always grows some, and more only for a gain beyond noise.
+    that learned them.
     """
+    return min(int(method.n_estimators), _LEAST_ROUNDS) if method.loss == "deviance" else 0
+
+
+def _best_round(history: list[Floats], method: Method) -> int:
+    """Return the round with the least validation loss or, by default, the first as good as that."""
     losses = np.array(history)
     if method.loss == "squared":
         return int(losses.sum(axis=1).argmin())
-    least = min(LEAST_ROUNDS, len(losses) - 1)
+    least = min(least_rounds(method), len(losses) - 1)
     worse = losses[least:] - losses[least + losses[least:].sum(axis=1).argmin()]
     noise = np.sqrt(worse.shape[1]) * worse.std(axis=1)
     return least + int((worse.sum(axis=1) <= noise).argmax())

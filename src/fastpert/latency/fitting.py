@@ -8,7 +8,7 @@ from fastpert._arrays import positions_in, spaced
 from fastpert._kernels import side_by_side
 from fastpert._progress import progress_bar
 from fastpert.latency.backlog import without_backlogs
-from fastpert.latency.boosting import LEAST_ROUNDS
+from fastpert.latency.boosting import least_rounds
 from fastpert.latency.calibration import Calibration, Observed, calibrate
 from fastpert.latency.demand import unloaded_services
 from fastpert.latency.fitted import Fitted
@@ -31,23 +31,25 @@ def fit_summary(summary: Summary, metrics: Metrics, method: Method, progress: bo
             training = Training(part, later, metrics, method, bar)
             return training, training.grow(rounds)
 
-        def finished(training: Training, rounds: int) -> Fitted:
-            fitted = training.model(training.grow(rounds))
-            return replace(fitted, unloaded=unloaded_services(metrics, method.utilization))
+        def finished(training: Training, rounds: int) -> tuple[Fitted, bool]:
+            fitted, drifted = training.model(training.grow(max(rounds, least_rounds(method))))
+            return replace(fitted, unloaded=unloaded_services(metrics, method.utilization)), drifted
 
         if cut is None:
-            return finished(*trained(summary, None, most))
+            return finished(*trained(summary, None, most))[0]
         earlier = summary.before(cut)
         later = summary.take(np.flatnonzero(summary.groups["interval"] >= cut))
         (trial, rounds), (whole, _) = side_by_side(
             lambda: trained(earlier, later, most),
-            lambda: trained(summary, None, min(most, LEAST_ROUNDS)),
+            lambda: trained(summary, None, least_rounds(method)),
         )
-        calibration, fitted = side_by_side(
-            lambda: _calibrate(trial.model(rounds, _CHECKED_DRAWS), summary.sample, cut, metrics),
+        calibration, (fitted, drifted) = side_by_side(
+            lambda: _calibrate(
+                trial.model(rounds, _CHECKED_DRAWS)[0], summary.sample, cut, metrics
+            ),
             lambda: finished(whole, rounds),
         )
-    if method.half_life == "auto" and whole.half_life:
+    if drifted:
         # Something changed for good, so the trial's errors are partly those of another time.
         recent = summary.sample.take(np.flatnonzero(summary.sample.frame["interval"] >= cut))
         calibration = _calibrate(fitted, recent, fitted.until + 1, metrics)

@@ -43,7 +43,10 @@ def make_loss(summary: Summary, rows: Rows, usual: Floats, method: Method) -> Lo
         traces = np.ones(1) if method.paths == "longest" else summary.sizes
         terms = (paths, size * scale[api], latency, share, relative, method.task_weight)
         loss = DevianceLoss(
-            *terms, group_bound=stall_bound(traces), row_bound=stall_bound(rows.size)
+            *terms,
+            group_bound=stall_bound(traces),
+            row_bound=stall_bound(rows.size),
+            row_size=rows.size,
         )
     if method.paths == "longest":
         _take_longest_paths(

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from fastpert._arrays import Floats
+from fastpert._arrays import Floats, ratio
 
 _TINY = 1e-9
 _LEAST_EXCESS = 0.05
+_MOST_VARIANCE = 3  # Of one task's delay, relative to its mean.
 
 
 @dataclass
@@ -38,6 +39,10 @@ class Loss:
     def derivatives(self, score: Floats) -> tuple[Floats, Floats]:
         """Return the gradient, and a diagonal that bounds the Hessian from above."""
         raise NotImplementedError
+
+    def chance_gain(self, gradient: Floats, curvature: Floats) -> float:
+        """Return the gain below which a split is taken to fit noise."""
+        return 0.0
 
 
 class SquaredLoss(Loss):
@@ -65,6 +70,12 @@ class DevianceLoss(Loss):
 
     group_bound: Floats | float = np.inf
     row_bound: Floats | float = np.inf
+    row_size: Floats | float = np.inf
+
+    def chance_gain(self, gradient: Floats, curvature: Floats) -> float:
+        # Residuals also hold what there is to learn, so sampling alone bounds their noise.
+        sampling = _MOST_VARIANCE * (curvature**2 / self.row_size).sum()
+        return float(ratio(np.minimum(gradient @ gradient, sampling), curvature.sum()))
 
     def group_losses(self, score: Floats) -> Floats:
         slowdown = np.exp(score)

@@ -73,7 +73,7 @@ class FastPERTRegressor(RegressorMixin, Estimator):
         apis_: The names of the APIs seen.
         services_: The names of their services.
         features_: The metrics chosen.
-        n_estimators_: The trees that early stopping allowed.
+        n_estimators_: The trees that the model uses.
     """
 
     _state = Fitted

@@ -38,7 +38,6 @@ class Training:
         self.sensors = Sensors.of(self.rows, method, metrics.usual_step)
         kind = CurveLearner if method.loss == "deviance" else TreeLearner
         self.learner = kind(self.rows, summary.kinds, self.sensors, self.usual, method)
-        self.half_life = None if isinstance(method.half_life, str) else method.half_life
         self.boosting = None
         if method.n_estimators and (settings := self.learner.settings()) is not None:
             train = self._problem(self.learned)
@@ -56,24 +55,24 @@ class Training:
 
     def grow(self, rounds: int) -> int:
         """Grow trees up to so many in all, and return how many to use."""
-        return rounds if self.boosting is None else self.boosting.grow(rounds)
+        return 0 if self.boosting is None else self.boosting.grow(rounds)
 
-    def model(self, rounds: int, most_draws: int = MOST_REPLAYED) -> Fitted:
-        """Return the uncalibrated model that has so many of the trees, and settle `half_life`."""
+    def model(self, rounds: int, most_draws: int = MOST_REPLAYED) -> tuple[Fitted, bool]:
+        """Return the uncalibrated model with so many of the trees, and whether it found drift."""
         summary, metrics, method, rows = self.summary, self.metrics, self.method, self.rows
         booster = None if self.boosting is None else self.boosting.booster
         compiled, response = self.learner.compile(booster, rounds)
 
-        def weighted() -> tuple[pd.Series, Met]:
-            weight = recency(summary, self.half_life)
+        def weighted(half_life: float | None) -> tuple[pd.Series, Met]:
+            weight = recency(summary, half_life)
             return weight, Met.of(self.learned, rows, response, self.usual, weight, method)
 
-        weight, met = weighted()
-        if method.half_life == "auto":
-            self.half_life = best_half_life(self.learned, rows, met.slowdown)
-            weight, met = weighted() if self.half_life else (weight, met)
+        weight, met = weighted(None if isinstance(method.half_life, str) else method.half_life)
+        found = method.half_life == "auto" and best_half_life(self.learned, rows, met.slowdown)
+        if found:
+            weight, met = weighted(found)
         ages = metrics.max_age
-        return Fitted(
+        fitted = Fitted(
             method=method,
             sensors=self.sensors,
             curves=compiled if isinstance(compiled, Curves) else None,
@@ -88,6 +87,7 @@ class Training:
             unloaded=[],
             queries=dict(metrics.queries),
         )
+        return fitted, bool(found)
 
 
 def _known(later: Summary, earlier: Summary) -> Summary | None:
