@@ -69,13 +69,13 @@ def test_without_signal_the_model_matches_the_baseline(tables):
 
 @pytest.mark.filterwarnings("ignore:The model has not seen the API")
 @pytest.mark.parametrize(
-    ("name", "deviance", "pinball"), [("boutique", 0.85, 0.75), ("trainticket", 0.9, 0.92)]
+    ("name", "deviance", "pinball"), [("boutique", 0.7, 0.7), ("trainticket", 0.85, 0.9)]
 )
 def test_real_data_beats_the_baselines_mean_and_tail(real_traces, name, deviance, pinball):
     ratio, errors = ratios(real_traces[name])
     assert ratio["deviance"] < deviance
     assert ratio["p95_pinball_ms"] < pinball
-    assert ratio["p50_pinball_ms"] < 1.03
+    assert ratio["p50_pinball_ms"] < 1
     assert 0.92 < errors["p95_coverage"] < 0.98
 
 

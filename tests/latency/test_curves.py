@@ -1,0 +1,94 @@
+"""What a fit makes of thin evidence: a few requests, a weak metric, a load that it never saw."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import T0, fit, two_services
+
+import fastpert as fp
+
+RNG = np.random.default_rng(0)
+CPU = RNG.uniform(0.1, 0.6, 200)
+ERRATIC = RNG.lognormal(-0.18, 0.6, 200)
+
+
+def means(model, cpus):
+    return model.what_if([{"db": u, "web": 0.3} for u in cpus])["mean_ms"].to_numpy()
+
+
+def test_a_few_slow_requests_do_not_tilt_the_curve_below_them():
+    cpu, delay = CPU.copy(), np.full(200, 10.0)
+    cpu[50:55], delay[50:55], cpu[120] = [0.7, 1, 1, 1, 1], 1000, 0.68
+    spans, metrics = two_services(cpu, delay, per_interval=200)
+    edge = (spans["trace_id"] // 200 == 50) & (spans["trace_id"] % 200 >= 10)
+    model = fit(spans[~edge], metrics)
+    below, saturated = means(model, [0.68, 1])
+    assert below < 25
+    assert saturated == pytest.approx(1002, rel=0.1)
+
+
+@pytest.mark.parametrize("share", [0.2, 0.6])
+def test_a_service_that_partly_queues_goes_on_doing_so(share):
+    def delay(u):
+        return 10 * (1 + share * u / (1 - u))
+
+    cpus = np.array([0.75, 0.85])
+    assert means(fit(*two_services(CPU, delay(CPU))), cpus) == pytest.approx(
+        2 + delay(cpus), rel=0.06
+    )
+
+
+def test_an_erratic_service_is_expected_to_stall_only_near_its_limit():
+    model = fit(*two_services(CPU, 10 * ERRATIC * np.where(CPU > 0.3, 1.6, 1)))
+    seen, near, saturated = means(model, [0.6, 0.7, 1])
+    assert near < 1.4 * seen
+    assert saturated > 5 * seen
+
+
+def test_a_call_queues_at_the_callee_and_its_answer_at_the_caller():
+    minute = np.repeat(np.arange(200), 10)
+    start = T0 + pd.to_timedelta(minute * 60 + 30, unit="s")
+    out, back = (
+        pd.to_timedelta(ms * np.random.default_rng(ms).lognormal(0, 0.8, 200)[minute], unit="ms")
+        for ms in (20, 1)
+    )
+    work = pd.Timedelta(10, "us")
+    call = {"start": start, "duration": out + work + back, "service": "web"}
+    spans = pd.concat(
+        pd.DataFrame({"trace_id": np.arange(2000), "operation": "get"} | span)
+        for span in (
+            call | {"span_id": 1, "parent_id": 0, "kind": "server", "operation": "page"},
+            call | {"span_id": 2, "parent_id": 1, "kind": "client"},
+            {"span_id": 3, "parent_id": 2, "kind": "server", "service": "db"}
+            | {"start": start + out, "duration": work},
+        )
+    )
+    spans["parent_id"] = spans["parent_id"].astype("Int64").replace(0, pd.NA)
+    _, metrics = two_services(CPU / 20, ERRATIC)
+    metrics.loc[metrics["service"] == "web", "cpu"] = CPU[::-1] / 20
+    quiet, callee, caller = fit(spans, metrics).what_if(
+        [{"db": db, "web": web} for db, web in [(0.02, 0.02), (0.9, 0.02), (0.02, 0.9)]]
+    )["mean_ms"]
+    assert callee - quiet > 2 * (caller - quiet) > 0
+
+
+def test_trees_do_not_fit_noise():
+    assert fit(*two_services(CPU, 10 / (1 - CPU), 3, noise=1)).n_estimators_ < 12
+
+
+def test_an_episode_that_only_the_latest_data_has_is_learned():
+    cpu, delay = CPU.copy(), np.full(200, 10.0)
+    cpu[185:191], delay[185:191] = 0.95, 500
+    model = fit(*two_services(cpu, delay))
+    assert means(model, [0.3, 0.95]) == pytest.approx([12, 502], rel=0.25)
+
+
+def test_the_tail_is_wider_where_few_intervals_were_busy():
+    def spread(every):
+        busy = np.arange(200) % every == 7
+        tables = two_services(np.where(busy, 0.95, CPU), np.where(busy, 300, 10) * ERRATIC**0.5)
+        model = fp.FastPERTRegressor().fit(fp.TracePERTGraph().build(*tables))
+        answer = model.what_if({"db": 0.95}, [0.5, 0.95]).iloc[0]
+        return answer["p95_ms"] / answer["p50_ms"]
+
+    assert spread(50) > 1.15 * spread(8)
