@@ -18,7 +18,7 @@ def means(model, cpus):
 
 def test_a_few_slow_requests_do_not_tilt_the_curve_below_them():
     cpu, delay = CPU.copy(), np.full(200, 10.0)
-    cpu[50:55], delay[50:55], cpu[120] = [0.7, 1, 1, 1, 1], 1000, 0.68
+    cpu[50:55], delay[50:55], cpu[120:122] = [0.7, 1, 1, 1, 1], 1000, [0.65, 0.68]
     spans, metrics = two_services(cpu, delay, per_interval=200)
     edge = (spans["trace_id"] // 200 == 50) & (spans["trace_id"] % 200 >= 10)
     model = fit(spans[~edge], metrics)
