@@ -162,6 +162,16 @@ def test_ids_match_across_types():
         build((2**60, None, "a", 0, 9), (2, 2**60, "b", 1, 5))
 
 
+def test_an_unknown_kind_is_counted_from_a_frame_or_a_file(tmp_path):
+    kinds = ["SPAN_KIND_SERVER", "clinet", "SPAN_KIND_UNSPECIFIED", None]
+    spans = span_table(
+        *((i + 1, i or None, "a", i, 9 - i, {"kind": k}) for i, k in enumerate(kinds))
+    )
+    spans.to_parquet(tmp_path / "spans.parquet")
+    for table in (spans, fp.read_span_table(tmp_path / "spans.parquet")):
+        assert counted(fp.TracePERTGraph().build(table).report.repaired, "unknown span kind") == 1
+
+
 def test_strict_mode_refuses_faults_but_not_messages():
     with pytest.raises(fp.InputError, match=r"clock skew.*'t'"):
         build(*SKEWED, strict=True)

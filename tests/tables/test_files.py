@@ -157,11 +157,13 @@ def test_missing_values_are_nan_and_percent_signs_count(saved):
         (METRICS.replace("2024-03-13 12:01", "3024-03-13 12:01"), "line 3.*is not a date"),
         (METRICS[:-9], "line 3: the file ends in the middle"),
         (METRICS.replace("web", "w\xe9b").encode("latin-1"), "line 3 is not UTF-8"),
+        (METRICS.replace("web", "w,\xe9b").encode("latin-1"), "line 3 is not UTF-8"),
         ('{"data": []}', "read_jaeger"),
         ("", "is empty"),
         (b"PAR1 and no more", "damaged Parquet"),
     ],
 )
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_broken_table_names_the_file_and_place(saved, text, message):
     with pytest.raises(fp.InputError, match=rf"table.csv.*{message}"):
         fp.read_metrics(saved(text))

@@ -133,7 +133,7 @@ class Advisor:
             return factor.where(np.isfinite(factor), 1).to_dict()
 
         state = present.reset_index(drop=True)
-        plan = self._plan(present, load(self.quantile))
+        plan = self._plan(present, state, load(self.quantile))
         holds = self._doubts(state, now, measured_ms or {}) | holds
         latency = pd.DataFrame([self.planner.latency(state, load(level)) for level in _LEVELS])
         breach = {
@@ -148,12 +148,12 @@ class Advisor:
         """Return advice for a round without input: the last, but no fewer than there were."""
         return _whole(np.fmax(*self._desired.align(self._counts)))
 
-    def _plan(self, present: pd.DataFrame, load: dict[str, float]) -> Plan:
+    def _plan(self, present: pd.DataFrame, state: pd.DataFrame, load: dict[str, float]) -> Plan:
         """Plan. A service that only follows its load keeps the replicas per request that it had."""
         rate = present["rate"].where(present["rate"] > 0)
         per_request = self._per_request.combine_first(present["replicas"] / rate)
         plan = self.planner.plan(
-            present.reset_index(drop=True),
+            state,
             present["replicas"].to_dict(),
             load,
             baseline=(per_request * rate).dropna().to_dict(),

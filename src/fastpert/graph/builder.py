@@ -92,6 +92,7 @@ class TracePERTGraph:
         repairs = np.zeros(len(spans), np.int16)
         for part in parts:
             fate[part.rows], repairs[part.rows] = part.fate, part.repairs
+        repairs[table.odd_kind] |= faults.ODD_KIND
         roots = np.concatenate([part.roots for part in parts])
         frame = _requests(table, names, roots, np.concatenate([part.namers for part in parts]))
         tasks = join_tasks([part.tasks for part in parts])

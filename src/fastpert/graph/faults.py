@@ -19,7 +19,7 @@ LEFT_OUT = {
 
 # It can be repaired in several ways at once.
 REUSED_ID, ORPHAN, CYCLE, SHIFTED, CLIPPED, OUTLIVED, NAMELESS, ADOPTED = (1 << i for i in range(8))
-SHARED_ID, MESSAGE, WRAPPER = 1 << 8, 1 << 9, 1 << 10
+SHARED_ID, MESSAGE, WRAPPER, ODD_KIND = (1 << i for i in range(8, 12))
 REPAIRED = {
     REUSED_ID: "id reused by a different span; both kept",
     ORPHAN: "missing parent; attached to the root",
@@ -32,6 +32,7 @@ REPAIRED = {
     SHARED_ID: "server that shares its client's id; placed under it",
     MESSAGE: "consumer or follows-from span; not awaited",
     WRAPPER: "wrapper that only times the call beside it; not awaited",
+    ODD_KIND: "unknown span kind; taken as not stated",
 }
 
 # Strict mode accepts what tracers do by design, and what the user asked for.

@@ -17,6 +17,7 @@ from fastpert.latency.method import Method
 from fastpert.latency.replay import Replay
 from fastpert.latency.rows import services_of
 from fastpert.latency.sensors import Sensors
+from fastpert.latency.stalls import with_stalls
 from fastpert.latency.traffic import Traffic
 from fastpert.latency.trees import Trees
 from fastpert.tables.metrics import Metrics
@@ -108,8 +109,8 @@ class Fitted:
 
     def slowdowns(self, kinds: Ints, services: Ints, readings: Floats) -> Floats:
         """Return the same for the mean, stalls included."""
-        floor = self.traffic.floor[kinds, None]
-        return floor + (1 - floor) * self.responses(kinds, services, readings)
+        response = self.responses(kinds, services, readings)
+        return with_stalls(response, self.traffic.floor[kinds, None])
 
     def services_seen_by(self, kinds: Ints) -> Ints:
         """Return the sorted services whose metrics some kinds see."""

@@ -19,6 +19,11 @@ def stall_bound(size: Floats) -> Floats:
     return _STALL * (1 + _CHANCE / np.sqrt(size))
 
 
+def with_stalls(response: Floats, floor: Floats) -> Floats:
+    """Return the mean slowdown, given that of ordinary time and the share that stalls make up."""
+    return floor + (1 - floor) * response
+
+
 def find_stalls(rows: Rows, response: Floats, usual: Floats) -> tuple[Floats, Floats]:
     """Return the share of each kind's time that went to stalls, and that of each row's."""
     seen, cap = rows.delay / usual[rows.kind], stall_bound(rows.size) * response

@@ -12,7 +12,7 @@ from fastpert._sparse import entry_rows, renumbered, summing, values_at, with_da
 from fastpert.graph.tasks import Tasks, join_tasks
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
-from fastpert.latency.stalls import find_stalls
+from fastpert.latency.stalls import find_stalls, with_stalls
 from fastpert.latency.summary import Sample, Summary, own_work
 
 _REPLAYED = 18_432  # Traces in all; the next two are per API.
@@ -98,8 +98,7 @@ class Met:
     @property
     def slowdown(self) -> Floats:
         """Each row's mean slowdown."""
-        floor = self.floor[self.rows.kind]
-        return floor + (1 - floor) * self.response
+        return with_stalls(self.response, self.floor[self.rows.kind])
 
 
 def usual_delays(tasks: Tasks, met: Floats, stalled: Floats) -> Floats:

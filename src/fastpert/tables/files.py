@@ -16,7 +16,7 @@ from fastpert.tables.metrics import KEYS, STANDARD
 from fastpert.tables.numbers import is_text, looks_numeric, read_flags, read_floats, text
 from fastpert.tables.sheets import TABLE_SUFFIXES, Sheet, read_sheet
 from fastpert.tables.sources import Source, read_files
-from fastpert.tables.spans import KINDS, kind_number
+from fastpert.tables.spans import kind_name
 from fastpert.tables.times import Spelling, moments, read_durations, read_moments
 from fastpert.tables.workloads import workload_name
 
@@ -96,7 +96,7 @@ def _span_frame(sheet: Sheet, names: Columns, spelling: Spelling) -> pd.DataFram
     frame["duration"] = _durations(sheet, names, found, start, spelling).view("m8[ns]")
     for ours, theirs in found.items():
         if ours == "kind":
-            frame[ours] = names_of(sheet.table[theirs], lambda w: (None, *KINDS)[kind_number(w)])
+            frame[ours] = names_of(sheet.table[theirs], kind_name)
         elif ours in ("instance", "api", "route"):
             frame[ours] = names_of(sheet.table[theirs])
         elif ours in ("error", "detached"):

@@ -139,6 +139,9 @@ def read_text(
 
     as_text = dict.fromkeys(layout.names if types is None else types, pa.string())
     try:
+        # Arrow prints a traceback of its own when it can't decode a row for `collect`.
+        ends = pa.py_buffer(np.array([0, len(body)], np.int64))
+        pa.LargeStringArray.from_buffers(1, ends, pa.py_buffer(body)).validate(full=True)
         table = _parse(body, layout, types or as_text, collect)
     except pa.ArrowInvalid:
         ragged.clear()

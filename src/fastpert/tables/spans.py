@@ -14,6 +14,11 @@ from fastpert.tables.checks import float_column, name_column, recode, require_co
 REQUIRED = ("trace_id", "span_id", "parent_id", "service", "operation", "start", "duration")
 KINDS = ("internal", "server", "client", "producer", "consumer")
 UNSTATED, INTERNAL, SERVER, CLIENT, PRODUCER, CONSUMER = range(6)  # As OTLP numbers them.
+_KIND_NUMBERS = (
+    {name: i + 1 for i, name in enumerate(KINDS)}
+    | {str(i): i for i in range(6)}
+    | dict.fromkeys(["", "unspecified", "unset", "null", "none", "nan", "-"], UNSTATED)
+)
 
 NO_ID = np.iinfo(np.int64).min
 _NO_PARENT_WORDS = ["", "root", "ROOT", "Root", "null", "None", "nan", "-"]
@@ -34,6 +39,7 @@ class Spans:
     start: Ints
     duration: Ints
     kind: Ints
+    odd_kind: Bools  # The word for its kind is none that tracers use.
     error: Bools
     detached: Bools
     sample_weight: Floats | None
@@ -51,6 +57,7 @@ def check_spans(frame: pd.DataFrame) -> Spans:
     (trace, trace_ids), (span, parent, placeholders) = side_by_side(
         lambda: _trace_codes(frame["trace_id"]), lambda: _span_keys(frame)
     )
+    kind, odd_kind = _kinds(frame)
     return Spans(
         trace=trace,
         trace_ids=trace_ids,
@@ -59,7 +66,8 @@ def check_spans(frame: pd.DataFrame) -> Spans:
         placeholder_ids=placeholders,
         start=time_column(frame, "start"),
         duration=time_column(frame, "duration", durations=True),
-        kind=_kinds(frame),
+        kind=kind,
+        odd_kind=odd_kind,
         error=_flags(frame, "error"),
         detached=_flags(frame, "detached"),
         sample_weight=_weights(frame) if "sample_weight" in frame.columns else None,
@@ -71,16 +79,21 @@ def check_spans(frame: pd.DataFrame) -> Spans:
     )
 
 
-def kind_number(word: str) -> int:
-    """Return the number of a span kind in any tracer's spelling; 0 if it is none."""
+def kind_number(word: str, unknown: int = UNSTATED) -> int:
+    """Return the number of a span kind in any tracer's spelling; 0 for none."""
     word = word.strip().lower().removeprefix("span_kind_").removeprefix("spankind.")
-    numbers = {name: i + 1 for i, name in enumerate(KINDS)} | {str(i): i for i in range(6)}
-    return numbers.get(word.removesuffix(".0"), UNSTATED)
+    return _KIND_NUMBERS.get(word.removesuffix(".0"), unknown)
 
 
-def _kinds(frame: pd.DataFrame) -> Ints:
+def kind_name(word: str) -> str | None:
+    """Return a span kind in our spelling. An unknown word stays, for the build to count."""
+    return (None, *KINDS, word)[kind_number(word, -1)]
+
+
+def _kinds(frame: pd.DataFrame) -> tuple[Ints, Bools]:
     codes, words = name_column(frame, "kind")
-    return np.array([*map(kind_number, words), UNSTATED], np.int8)[codes]
+    numbers = np.array([*(kind_number(word, -1) for word in words), UNSTATED], np.int8)[codes]
+    return numbers.clip(UNSTATED), numbers < 0
 
 
 def _flags(frame: pd.DataFrame, name: str) -> Bools:
