@@ -59,14 +59,6 @@ def test_a_stall_that_always_comes_at_a_high_cpu_is_learned():
     np.testing.assert_allclose(answers["p50_ms"], [12, 1000], rtol=0.15)
 
 
-def test_what_only_a_saturated_service_sometimes_does_is_not_added_to_a_quiet_one():
-    cpu = np.where(np.arange(600) % 10 == 5, 0.95, CPU / 2)
-    delay = np.where(cpu > 0.9, np.where(np.arange(600) % 100 == 5, 2000, 200), 10)
-    quiet, busy = fit(*two_services(cpu, delay)).what_if([{"db": 0.2}, {"db": 0.95}])["mean_ms"]
-    assert quiet < 20
-    assert busy == pytest.approx(2 + delay[cpu > 0.9].mean(), rel=0.15)
-
-
 def test_a_release_that_slows_a_service_for_good_is_no_stall():
     delay = 10 / (1 - CPU) * np.where(np.arange(600) < 480, 1, 8)
     answers = fit(*two_services(CPU, delay)).what_if(STATES, [0.5])

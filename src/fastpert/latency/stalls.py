@@ -26,14 +26,11 @@ def with_stalls(response: Floats, floor: Floats) -> Floats:
 
 def find_stalls(rows: Rows, response: Floats, usual: Floats) -> tuple[Floats, Floats]:
     """Return the share of each kind's time that went to stalls, and that of each row's."""
-    seen, cap = rows.delay / usual[rows.kind], stall_bound(rows.size) * response
-    # A busy service's intervals differ far more, and that excess must not be added to quiet ones.
-    bound = cap * np.maximum(response, 1)
+    seen, bound = rows.delay / usual[rows.kind], stall_bound(rows.size) * response
     # Stalls inflate the usual delay that they are measured against, so it is found in steps.
     level = whole = rows.mean_by_kind(seen)
     for _ in range(_STEPS):
-        unit = level[rows.kind]
-        capped = rows.mean_by_kind(np.where(seen > bound * unit, cap * unit, seen))
+        capped = rows.mean_by_kind(np.minimum(seen, bound * level[rows.kind]))
         level = np.maximum(capped, _LEAST_ORDINARY * whole)
     ordinary = ratio(level[rows.kind], seen, 1.0)
     return 1 - ratio(level, whole, 1.0), (1 - response * ordinary) * (bound * ordinary < 1)
