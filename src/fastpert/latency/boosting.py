@@ -47,13 +47,14 @@ class Boosting:
         # With curvature summing to 1, penalties are shares of the data, whatever its weights.
         gradient, curvature = train.loss.derivatives(train.start)
         self._scale = len(train.start) / max(curvature.sum(), np.finfo(float).tiny)
+        chance = self._scale * train.loss.chance_gain(gradient, curvature)
         params: dict[str, Any] = settings | {
             "objective": "none",
             "metric": "none",
             "learning_rate": method.learning_rate,
             "num_leaves": int(method.num_leaves),
             "lambda_l2": settings.get("lambda_l2", 0) * len(train.start),
-            "min_gain_to_split": self._scale * train.loss.chance_gain(gradient, curvature),
+            "min_gain_to_split": settings.get("min_gain_to_split", 0) * chance,
             "min_data_in_bin": 1,
             "min_data_per_group": 1,
             "feature_pre_filter": False,

@@ -87,6 +87,8 @@ class CurveLearner:
             "feature_contri": [1] * static + np.where(load, 1, _FREE_METRIC_GAIN).tolist(),
             "interaction_constraints": [[*range(static), static + j] for j in range(len(load))],
             "lambda_l2": _LEAF_PENALTY,
+            # In units of chance. Where delay follows a line closely, even small gains are real.
+            "min_gain_to_split": float(ratio(self.spent @ self.doubt, self.spent.sum())),
             "min_data_in_leaf": 2,
             "cat_smooth": 0,
             "cat_l2": 0,

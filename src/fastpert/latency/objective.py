@@ -41,7 +41,7 @@ class Loss:
         raise NotImplementedError
 
     def chance_gain(self, gradient: Floats, curvature: Floats) -> float:
-        """Return the gain below which a split is taken to fit noise."""
+        """Return what a split gains by fitting noise alone."""
         return 0.0
 
 
