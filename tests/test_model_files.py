@@ -38,7 +38,9 @@ def test_a_saved_or_pickled_model_answers_the_same(make, traces, usual, tmp_path
         assert len(other.refresh(traces[3000:4000]).apis_) == 3
 
 
-@pytest.mark.parametrize(("version", "name"), [(1, "default"), (1, "paper"), (2, "default")])
+@pytest.mark.parametrize(
+    ("version", "name"), [(1, "default"), (1, "paper"), (2, "default"), (3, "default")]
+)
 def test_released_files_still_open(version, name):
     expected = json.loads((ROOT / f"tests/files/v{version}-answers.json").read_text())[name]
     answer = fp.load(ROOT / f"tests/files/v{version}-{name}.fastpert").what_if(
@@ -47,11 +49,19 @@ def test_released_files_still_open(version, name):
     assert answer[["mean_ms", "p95_ms"]].iloc[0].tolist() == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_pickle_from_before_stalls_were_set_apart_still_answers():
+@pytest.mark.parametrize(("version", "mean"), [(1, 145.894), (2, 90.690), (3, 118.155)])
+def test_released_files_extrapolate_as_they_did(version, mean):
+    model = fp.load(ROOT / f"tests/files/v{version}-default.fastpert")
+    answer = model.what_if({"db": 0.95, "web": 0.3})
+    assert answer["mean_ms"].iloc[0] == pytest.approx(mean, rel=1e-4)
+
+
+def test_a_pickle_that_lacks_later_fields_still_answers():
     model = fp.load(ROOT / "tests/files/v1-default.fastpert")
-    expected = model.what_if({"db": 0.5})
+    expected = model.what_if({"db": 0.9})
+    del vars(model.fitted_.curves)["knee"]
     del vars(model.fitted_.traffic)["stalled"], vars(model.fitted_.traffic)["floor"]
-    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(model)).what_if({"db": 0.5}), expected)
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(model)).what_if({"db": 0.9}), expected)
 
 
 @pytest.mark.parametrize(
