@@ -49,17 +49,20 @@ def test_released_files_still_open(version, name):
     assert answer[["mean_ms", "p95_ms"]].iloc[0].tolist() == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize(("version", "mean"), [(1, 145.894), (2, 90.690), (3, 118.155)])
-def test_released_files_extrapolate_as_they_did(version, mean):
+@pytest.mark.parametrize(
+    ("version", "expected"),
+    [(1, [145.894, 173.208]), (2, [90.690, 503.175]), (3, [118.155, 660.507])],
+)
+def test_released_files_extrapolate_as_they_did(version, expected):
     model = fp.load(ROOT / f"tests/files/v{version}-default.fastpert")
     answer = model.what_if({"db": 0.95, "web": 0.3})
-    assert answer["mean_ms"].iloc[0] == pytest.approx(mean, rel=1e-4)
+    assert answer[["mean_ms", "p95_ms"]].iloc[0].tolist() == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_pickle_that_lacks_later_fields_still_answers():
     model = fp.load(ROOT / "tests/files/v1-default.fastpert")
     expected = model.what_if({"db": 0.9})
-    del vars(model.fitted_.curves)["knee"]
+    del vars(model.fitted_.curves)["knee"], vars(model.fitted_.calibration)["common"]
     del vars(model.fitted_.traffic)["stalled"], vars(model.fitted_.traffic)["floor"]
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(model)).what_if({"db": 0.9}), expected)
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from support import T0, fit, two_services
 
-import fastpert as fp
+from fastpert.latency import training
 
 RNG = np.random.default_rng(0)
 CPU = RNG.uniform(0.1, 0.6, 200)
@@ -83,12 +83,19 @@ def test_an_episode_that_only_the_latest_data_has_is_learned():
     assert means(model, [0.3, 0.95]) == pytest.approx([12, 502], rel=0.25)
 
 
-def test_the_tail_is_wider_where_few_intervals_were_busy():
-    def spread(every):
-        busy = np.arange(200) % every == 7
-        tables = two_services(np.where(busy, 0.95, CPU), np.where(busy, 300, 10) * ERRATIC**0.5)
-        model = fp.FastPERTRegressor().fit(fp.TracePERTGraph().build(*tables))
-        answer = model.what_if({"db": 0.95}, [0.5, 0.95]).iloc[0]
-        return answer["p95_ms"] / answer["p50_ms"]
+@pytest.mark.parametrize("tree_entries", [2**16, 2**9])
+def test_one_incident_in_a_long_recording_is_learned(monkeypatch, tree_entries):
+    monkeypatch.setitem(training._TREE_ENTRIES, "deviance", tree_entries)
+    cpu, delay = np.tile(CPU, 25), 10 * np.tile(ERRATIC, 25) ** 0.5
+    cpu[52:58], delay[52:58] = 0.93, 500
+    model = fit(*two_services(cpu, delay, 5))
+    assert means(model, [0.3, 0.58, 0.93]) == pytest.approx([12, 12, 502], rel=0.2)
 
-    assert spread(50) > 1.15 * spread(8)
+
+def test_the_tail_widens_only_where_few_intervals_were_as_busy():
+    cpu, delay = CPU.copy(), 10 / (1 - CPU) * ERRATIC**0.5
+    cpu[50:53], delay[50:53] = 0.94, 3000
+    answers = fit(*two_services(cpu, delay)).what_if([{"db": 0.5}, {"db": 0.94}], [0.5, 0.95])
+    common, rare = answers["p95_ms"] / answers["p50_ms"]
+    assert common == pytest.approx(np.exp(1.645 * np.hypot(0.3, 0.2)), rel=0.15)
+    assert rare > 1.4 * common

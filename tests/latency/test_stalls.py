@@ -49,7 +49,7 @@ def test_a_refresh_sets_new_stalls_apart(stalling):
 def test_a_refresh_keeps_load_from_multiplying_the_first_stalls(stalling):
     clean = fit(*two_services(CPU, 10 / (1 - CPU)))
     rise = np.diff(clean.refresh(stalling).what_if(STATES)["mean_ms"])
-    np.testing.assert_allclose(rise, np.diff(ORDINARY), rtol=0.1)
+    np.testing.assert_allclose(rise, np.diff(ORDINARY), rtol=0.05)
 
 
 def test_a_stall_that_always_comes_at_a_high_cpu_is_learned():

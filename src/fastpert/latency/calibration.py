@@ -12,8 +12,9 @@ LEVELS = np.array([0, 0.05, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1])
 CONFIDENCE = 0.95  # Of upper bounds.
 _SCORED = np.array([0.5, 0.75, 0.9, 0.95])
 _KEPT_SPREADS = (1.0, 0.5, 0.2, 0.0)
-_LEAST_SHOCK, _MOST_SHOCK = 0.1, 1.5
-_FEW_BUSY = 5  # Intervals. Curves learned from so many are twice as far off later as in training.
+_LEAST_SHOCK, _MOST_SHOCK = 0.1, 1.0
+# A curve fits the few intervals that taught its top far better than it will fit the next ones.
+_FEW_INTERVALS = 20
 _CLEARLY_BETTER = 0.995
 _NOISE_WIDTHS = 2  # Standard errors of miscoverage that are put down to chance.
 _LARGEST_SHIFT = 1.5  # In log odds. More miscoverage than that is a change, and no bias.
@@ -32,6 +33,8 @@ class Calibration:
         levels: The level to read from the replay for each of `LEVELS`.
         cohesion: How alike the errors of one interval's requests are, from 0 to 1.
         persistence: How alike the errors of one interval and the next are.
+        common: The added delay, as a share of usual latency, that all but a few intervals stayed
+            below. The part above it takes the shock twice.
     """
 
     kept_spread: float = 1.0
@@ -39,6 +42,7 @@ class Calibration:
     levels: Floats = field(default_factory=LEVELS.copy)
     cohesion: float = 0.0
     persistence: float = 0.0
+    common: float | None = None
 
     @property
     def reshapes(self) -> bool:
@@ -47,13 +51,19 @@ class Calibration:
 
     def reshaped(self, latencies: Floats, usual: Floats) -> Floats:
         """Redistribute the delay that a state adds to usual conditions."""
-        added = np.maximum(latencies - usual, 0)
         size = usual**0.25  # A longer request makes more calls, and waits at each.
         size = ratio(size, size.mean(axis=-1, keepdims=True), 1.0).astype(np.float32)
         normal = special.ndtri((np.arange(latencies.shape[-1]) + 0.5) * _GOLDEN % 1)
         shocks = np.exp(self.shock * normal).astype(np.float32)
-        shared = (1 - self.kept_spread) * added.mean(axis=-1, keepdims=True) * size
-        return np.minimum(latencies, usual) + shocks * (self.kept_spread * added + shared)
+
+        def shared(delay: Floats) -> Floats:
+            mean = delay.mean(axis=-1, keepdims=True)
+            return self.kept_spread * delay + (1 - self.kept_spread) * mean * size
+
+        added = shared(np.maximum(latencies - usual, 0))
+        if self.common is not None:
+            added += (shocks - 1) * np.maximum(added - self.common * shared(usual), 0)
+        return np.minimum(latencies, usual) + shocks * added
 
     def effective_size(self, traces: Floats, intervals: Floats) -> Floats:
         """Return how many independent requests some traces are worth."""
@@ -133,31 +143,15 @@ class Observed:
     later: Bools
 
 
-def calibrate(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
-    """Choose the corrections, given the replay of each interval and that of usual conditions.
+def calibrate(latencies: Floats, usual: Floats, seen: Observed, intervals: int) -> Calibration:
+    """Choose the corrections, given replays of some of the `intervals`, and of usual conditions.
 
     Stalls are too rare for the later data alone to show their shape, so all requests choose it.
     Levels are corrected on the later data only, by as much as they are off beyond chance.
     """
-    scale = ratio(seen.weight, usual[0].mean(axis=1)[seen.api])
-    place = (_SCORED * latencies.shape[2]).astype(int)
-    best, least = Calibration(), np.inf
-    shock = _shock(latencies, usual, seen)
-    for kept_spread in _KEPT_SPREADS:
-        candidate = Calibration(kept_spread, shock)
-        ordered = np.sort(candidate.reshaped(latencies, usual))
-        error = seen.latency[:, None] - ordered[:, :, place][seen.state, seen.api]
-        # Divided so, every level's pinball loss is of one size.
-        loss = scale @ (
-            np.maximum(_SCORED * error, (_SCORED - 1) * error) / np.sqrt(_SCORED * (1 - _SCORED))
-        ).sum(axis=1)
-        if loss < least:
-            best, least, chosen = (
-                candidate,
-                loss * (1 if kept_spread < 1 else _CLEARLY_BETTER),
-                ordered,
-            )
-    rank = _ranks(chosen, seen)
+    best = _shocked(latencies, usual, seen, intervals)
+    best = replace(best, kept_spread=_kept_spread(latencies, usual, seen, best.shock))
+    rank = _ranks(np.sort(best.reshaped(latencies, usual)), seen)
     # Ranks are uniform, with a variance of 1/12.
     best = replace(
         best,
@@ -184,18 +178,35 @@ def calibrate(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
     return replace(best, levels=np.interp(LEVELS, [0, *covered, 1], [0, *nominal, 1]))
 
 
-def _shock(latencies: Floats, usual: Floats, seen: Observed) -> float:
-    """Return how far whole intervals lie from their replay, and more if few of them were busy."""
+def _shocked(latencies: Floats, usual: Floats, seen: Observed, intervals: int) -> Calibration:
+    """Return `shock`, from how far whole intervals lie from their replay, and `common`."""
     centre = np.log(np.maximum(latencies, _FLOOR)).mean(axis=2)[seen.state, seen.api]
     shock = np.sqrt(_shared_variance(np.log(np.maximum(seen.latency, _FLOOR)) - centre, seen))
     means, usual_means = latencies.mean(axis=2), usual.mean(axis=2)
     # Without a response to the metrics, no delay is ever added, and the replay is as recorded.
     if shock <= _LEAST_SHOCK or means.std(axis=0).sum() <= 0.02 * usual_means.sum():
-        return 0.0
+        return Calibration()
     added = ratio(means - usual_means, usual_means).clip(0)[seen.state, seen.api]
-    added = np.bincount(seen.state, seen.weight * added)
-    busy = ratio(added.sum() ** 2, added @ added, 1.0)
-    return float(min(shock * (1 + _FEW_BUSY / busy), _MOST_SHOCK))
+    added = ratio(*(np.bincount(seen.state, x) for x in (seen.weight * added, seen.weight)))
+    common = float(np.quantile(added, max(1 - _FEW_INTERVALS / intervals, 0)))
+    return Calibration(shock=float(min(shock, _MOST_SHOCK)), common=common)
+
+
+def _kept_spread(latencies: Floats, usual: Floats, seen: Observed, shock: float) -> float:
+    """Choose by pinball loss, with a single shock: these requests mostly taught the curves."""
+    scale = ratio(seen.weight, usual[0].mean(axis=1)[seen.api])
+    place = (_SCORED * latencies.shape[2]).astype(int)
+
+    def loss(kept_spread: float) -> float:
+        ordered = np.sort(Calibration(kept_spread, shock).reshaped(latencies, usual))
+        error = seen.latency[:, None] - ordered[:, :, place][seen.state, seen.api]
+        # Divided so, every level's pinball loss is of one size.
+        losses = np.maximum(_SCORED * error, (_SCORED - 1) * error) / np.sqrt(
+            _SCORED * (1 - _SCORED)
+        )
+        return float(scale @ losses.sum(axis=1)) * (_CLEARLY_BETTER if kept_spread == 1 else 1)
+
+    return min(_KEPT_SPREADS, key=loss)
 
 
 def _ranks(ordered: Floats, seen: Observed) -> Floats:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Floats, Ints, offsets_of, positions_in, ratio
+from fastpert._arrays import Floats, Ints, offsets_of, positions_in, ratio, spaced
 from fastpert.latency.curves import Curves, locate
 from fastpert.latency.extrapolation import rises, senders
 from fastpert.latency.method import Method
@@ -22,6 +22,7 @@ _LEAF_PENALTY = 0.002
 # A metric that may go either way can also just tell one hour from another.
 _FREE_METRIC_GAIN = 0.05
 _MOST_TABULATED, _MOST_CATEGORIES = 2**18, 250
+_BINS = 120  # By rank, and as many by value: within LightGBM's 255.
 
 
 class CurveLearner:
@@ -32,8 +33,11 @@ class CurveLearner:
     ) -> None:
         self.rows, self.sensors = rows, sensors
         sides, columns = rows.cell.shape[1], len(sensors.load)
-        self.signal = has_signal(rows, sensors, usual, method.random_state)
+        unusual = sensors.by_unusualness(rows)
+        self.unusual = rows.times[unusual]
+        self.signal = has_signal(rows, sensors, usual, unusual, method.random_state)
         self.used = np.tile(self.signal, sides)
+        self.edges = [_edges(readings) for readings in rows.readings.T]
         scaled = scaled_features(rows, sensors)
         known = ~np.isnan(scaled)
         self.centre = np.zeros((rows.kinds, sides * columns))
@@ -73,7 +77,13 @@ class CurveLearner:
 
     def features(self, rows: Rows) -> Floats:
         """Return what the trees see of each row."""
-        return np.hstack([self.static[rows.kind], rows.features[:, self.used]])
+        binned = np.column_stack([self._binned(*pair) for pair in enumerate(rows.readings.T)])
+        return np.hstack(
+            [self.static[rows.kind], binned[rows.cell].reshape(len(rows), -1)[:, self.used]]
+        )
+
+    def _binned(self, column: int, readings: Floats) -> Floats:
+        return np.searchsorted(self.edges[column], readings) + 0 * readings
 
     def settings(self) -> dict[str, Any] | None:
         """Return LightGBM's parameters for these features; None if trees have nothing to add."""
@@ -103,13 +113,14 @@ class CurveLearner:
         seen = np.bincount(rows.kind, minlength=rows.kinds)[:, None] > 0
         kind, feature = np.nonzero(measured & seen & (self.used | (column == sensors.main)))
         service, column = service[kind, feature], column[feature]
-        logs = np.zeros((len(kind), KNOTS))
+        logs, knots = np.zeros((len(kind), KNOTS)), sensors.knots[service, column]
         for c in np.unique(column):
             at = column == c
-            logs[at] = sensors.scaled(service[at, None], c, sensors.knots[service[at], c])
+            logs[at] = sensors.scaled(service[at, None], c, knots[at])
+            knots[at] = self._binned(c, knots[at])
         logs *= (self.slopes * self.share)[kind, feature, None]
         if booster is not None and rounds:
-            logs += self._tabulate(booster, rounds, kind, feature, sensors.knots[service, column])
+            logs += self._tabulate(booster, rounds, kind, feature, knots)
         values = np.exp(logs - logs[:, KNOTS // 2, None])
         first_curve = offsets_of(np.bincount(kind, minlength=rows.kinds))
         queue, knee = self._beyond(kind, feature, service, column) * values[:, 0]
@@ -188,3 +199,11 @@ class CurveLearner:
             scale=scale,
         )
         return curves, np.where(known, slowdown * scale[rows.kind], 1)
+
+
+def _edges(readings: Floats) -> Floats:
+    """Return the edges of bins. LightGBM's go by rank alone, which hides rare extremes."""
+    seen = np.sort(readings[~np.isnan(readings)])
+    if not len(seen):
+        return seen
+    return np.union1d(seen[spaced(len(seen), _BINS)], np.linspace(seen[0], seen[-1], _BINS))

@@ -87,4 +87,5 @@ def _calibrate(trial: Fitted, sample: Sample, cut: int, metrics: Metrics) -> Cal
         latencies,
         view.usual,
         Observed(state[rows], api[rows], latency, weight, interval[rows] >= cut),
+        sum(map(len, halves)),
     )

@@ -83,15 +83,22 @@ class Rows:
         )
 
 
-def thinned(summary: Summary, most_entries: int) -> Summary:
-    """Where rows don't collapse, keep a sample of the intervals."""
+def thinned(summary: Summary, most_entries: int, favoured: Ints | None = None) -> Summary:
+    """Where rows don't collapse, keep a sample of the intervals, of which a part are `favoured`."""
     interval = summary.groups["interval"].to_numpy()
     if summary.count.nnz <= most_entries:
         return summary
-    lot = scramble(interval)
-    order = np.argsort(lot, kind="stable")
-    last = np.searchsorted(np.diff(summary.count.indptr)[order].cumsum(), most_entries)
-    return summary.take(np.flatnonzero(lot <= lot[order[last]]))
+    times, interval = np.unique(interval, return_inverse=True)
+    entries = np.bincount(interval, np.diff(summary.count.indptr))
+
+    def first(order: Ints, most: int) -> Ints:
+        return order[: np.searchsorted(entries[order].cumsum(), most) + 1]
+
+    order = np.argsort(scramble(times), kind="stable")
+    if favoured is not None:
+        favoured = positions_in(times, favoured)
+        order = pd.unique(np.append(first(favoured[favoured >= 0], most_entries // 3), order))
+    return summary.take(np.flatnonzero(np.isin(interval, first(order, most_entries))))
 
 
 def metric_sources(summary: Summary, metrics: Metrics, method: Method) -> pd.Series:

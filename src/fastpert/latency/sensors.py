@@ -104,6 +104,25 @@ class Sensors:
         centred = readings - self.mean[service, column]
         return ratio(centred, self.spread[service, column]).clip(-_SPREADS, _SPREADS) + 0 * readings
 
+    def by_unusualness(self, rows: Rows) -> Ints:
+        """Return the rows' intervals, first those with each column's most unusual readings.
+
+        One incident may be all that a long recording shows of a busy service, so samples of
+        intervals begin with these.
+        """
+        service = rows.cell_service.clip(max=len(self.services) - 1)
+        distance = ratio(np.abs(rows.readings - self.mean[service]), self.spread[service])
+        if self.main >= 0:  # An idle service's utilisation can double to no effect.
+            distance[:, self.main] = np.subtract(
+                *(
+                    self.scaled(service, self.main, x[:, self.main])
+                    for x in (rows.readings, self.median[service])
+                )
+            )
+        farthest = np.zeros((len(rows.times), len(self.load)))
+        np.fmax.at(farthest, rows.cell_interval, distance)
+        return pd.unique(np.argsort(-farthest, axis=0, kind="stable").ravel())
+
     def evidence(self, service: Ints, readings: Floats) -> tuple[Floats, Bools]:
         """Return the share of traced intervals near readings, and whether they are too few.
 

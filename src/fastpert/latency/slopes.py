@@ -30,8 +30,11 @@ def scaled_features(rows: Rows, sensors: Sensors) -> Floats:
     return readings[rows.cell].reshape(len(rows), -1)
 
 
-def has_signal(rows: Rows, sensors: Sensors, usual: Floats, seed: int) -> Bools:
-    """Mark the columns that go with delays more closely than they do when shuffled in time."""
+def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed: int) -> Bools:
+    """Mark the columns that go with delays more closely than they do when shuffled in time.
+
+    Of many intervals it tests a sample, which has the first of the `unusual` ones.
+    """
     columns = rows.readings.shape[1]
     if len(rows.times) < _LEAST_INTERVALS:  # Too few for a shuffle to show anything.
         low, high = sensors.knots[:, :, 0], sensors.knots[:, :, -1]
@@ -46,9 +49,12 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, seed: int) -> Bools:
         :_TESTED_SERVICES
     ]
     service = pd.Index(busiest).get_indexer(rows.cell_service)
-    interval = pd.Index(spaced(len(rows.times), _TESTED_INTERVALS)).get_indexer(rows.cell_interval)
+    tested = np.union1d(
+        spaced(len(rows.times), _TESTED_INTERVALS), unusual[: _TESTED_INTERVALS // 8]
+    )
+    interval = pd.Index(tested).get_indexer(rows.cell_interval)
     at = np.flatnonzero((service >= 0) & (interval >= 0) & measured & (expected > 0))
-    shape = (len(busiest), min(len(rows.times), _TESTED_INTERVALS))
+    shape = (len(busiest), len(tested))
 
     def standardised(values: Floats) -> Floats:
         table = np.full(shape, np.nan)

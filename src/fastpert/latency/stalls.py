@@ -32,5 +32,5 @@ def find_stalls(rows: Rows, response: Floats, usual: Floats) -> tuple[Floats, Fl
     for _ in range(_STEPS):
         capped = rows.mean_by_kind(np.minimum(seen, bound * level[rows.kind]))
         level = np.maximum(capped, _LEAST_ORDINARY * whole)
-    ordinary = ratio(level[rows.kind], seen, 1.0)
-    return 1 - ratio(level, whole, 1.0), (1 - response * ordinary) * (bound * ordinary < 1)
+    stalled = (seen > bound * level[rows.kind]) * (1 - ratio(response * level[rows.kind], seen))
+    return ratio(rows.mean_by_kind(seen * stalled), whole).clip(max=1 - _LEAST_ORDINARY), stalled

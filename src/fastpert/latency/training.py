@@ -47,7 +47,7 @@ class Training:
                 self.boosting = Boosting(train, watched, settings, method, bar)
 
     def _problem(self, part: Summary) -> Problem:
-        part, rows = thinned(part, _TREE_ENTRIES[self.method.loss]), self.rows
+        part, rows = thinned(part, _TREE_ENTRIES[self.method.loss], self.learner.unusual), self.rows
         if part is not self.learned:
             rows = make_rows(part, self.metrics, self.method, self.sources)
         loss = make_loss(part, rows, self.usual, self.method)

@@ -65,7 +65,7 @@ class TreeLearner:
     def __init__(
         self, rows: Rows, kinds: pd.DataFrame, sensors: Sensors, usual: Floats, method: Method
     ) -> None:
-        self.rows, self.usual = rows, usual
+        self.rows, self.usual, self.unusual = rows, usual, rows.times[:0]
         self.load = np.tile(sensors.load, rows.cell.shape[1])
         # A custom objective starts from 0 unless told otherwise.
         self.mean = float(np.average(rows.delay, weights=rows.count))
