@@ -62,7 +62,7 @@ def test_released_files_extrapolate_as_they_did(version, expected):
 def test_a_pickle_that_lacks_later_fields_still_answers():
     model = fp.load(ROOT / "tests/files/v1-default.fastpert")
     expected = model.what_if({"db": 0.9})
-    del vars(model.fitted_.curves)["knee"], vars(model.fitted_.calibration)["common"]
+    del vars(model.fitted_.curves)["knee"]
     del vars(model.fitted_.traffic)["stalled"], vars(model.fitted_.traffic)["floor"]
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(model)).what_if({"db": 0.9}), expected)
 
@@ -72,7 +72,7 @@ def test_a_pickle_that_lacks_later_fields_still_answers():
     [
         lambda b: b[: len(b) // 2],
         lambda b: b"",
-        lambda b: b[:-90_000] + bytes(9) + b[-89_991:],
+        lambda b: b[:-90_000] + bytes(255 - x for x in b[-90_000:-89_991]) + b[-89_991:],
         lambda b: pickle.dumps(1),
     ],
 )

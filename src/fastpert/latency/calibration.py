@@ -187,7 +187,9 @@ def _shocked(latencies: Floats, usual: Floats, seen: Observed, intervals: int) -
     if shock <= _LEAST_SHOCK or means.std(axis=0).sum() <= 0.02 * usual_means.sum():
         return Calibration()
     added = ratio(means - usual_means, usual_means).clip(0)[seen.state, seen.api]
-    added = ratio(*(np.bincount(seen.state, x) for x in (seen.weight * added, seen.weight)))
+    added = ratio(
+        np.bincount(seen.state, seen.weight * added), np.bincount(seen.state, seen.weight)
+    )
     common = float(np.quantile(added, max(1 - _FEW_INTERVALS / intervals, 0)))
     return Calibration(shock=float(min(shock, _MOST_SHOCK)), common=common)
 
