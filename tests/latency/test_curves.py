@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from support import T0, fit, two_services
 
+import fastpert as fp
 from fastpert.latency import training
 
 RNG = np.random.default_rng(0)
@@ -99,3 +100,21 @@ def test_the_tail_widens_only_where_few_intervals_were_as_busy():
     common, rare = answers["p95_ms"] / answers["p50_ms"]
     assert common == pytest.approx(np.exp(1.645 * np.hypot(0.3, 0.2)), rel=0.15)
     assert rare > 1.4 * common
+
+
+@pytest.mark.filterwarnings("ignore::fastpert.FastPERTWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_answers_are_finite_and_rise_with_load_whatever_the_readings(seed):
+    rng = np.random.default_rng(seed)
+    simulator = fp.datasets.Simulator(5, 2, random_state=seed)
+    spans, metrics = simulator.simulate(int(rng.choice([7, 60, 1500])), rng.choice(["3min", "12h"]))
+    unit, lost = rng.choice([1, 100, 1e9]), rng.random(len(metrics)) < rng.choice([0, 0.8])
+    metrics = metrics.assign(
+        cpu=(metrics["cpu"] * unit).mask(lost), node_cpu=rng.standard_cauchy(len(metrics))
+    )
+    model = fit(spans, metrics, paths=rng.choice(["critical", "all"]).item())
+    states = [{model.services_[0]: u * unit} for u in np.linspace(0, 2, 9)]
+    answers = model.what_if(states, [0.1, 0.95])[["mean_ms", "p10_ms", "p95_ms"]]
+    values = answers.to_numpy().reshape(9, -1)
+    assert np.isfinite(values).all()
+    assert (values[1:] >= values[:-1] * (1 - 1e-5)).all()

@@ -78,9 +78,8 @@ class CurveLearner:
     def features(self, rows: Rows) -> Floats:
         """Return what the trees see of each row."""
         binned = np.column_stack([self._binned(*pair) for pair in enumerate(rows.readings.T)])
-        return np.hstack(
-            [self.static[rows.kind], binned[rows.cell].reshape(len(rows), -1)[:, self.used]]
-        )
+        features = replace(rows, readings=binned).features
+        return np.hstack([self.static[rows.kind], features[:, self.used]])
 
     def _binned(self, column: int, readings: Floats) -> Floats:
         return np.searchsorted(self.edges[column], readings) + 0 * readings

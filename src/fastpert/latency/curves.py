@@ -8,7 +8,7 @@ import numpy as np
 from fastpert._arrays import Floats, Ints, offsets_of, ranges, ratio
 from fastpert.latency.sensors import KNOTS, Sensors, queueing
 
-_KNEE = 0.7  # The utilisation from which `Curves.knee` acts.
+_KNEE_FROM = 0.7  # The utilisation from which `Curves.knee` acts.
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def locate(
     main, capacity = (column == sensors.main)[:, None], sensors.capacity[service, None]
     queued, late = (
         np.nan_to_num(queueing(readings / capacity) - queueing(start)).clip(0) * main
-        for start in (high / capacity, np.maximum(high / capacity, _KNEE))
+        for start in (high / capacity, np.maximum(high / capacity, _KNEE_FROM))
     )
     # A trend is trusted for as far again as it was seen. Load goes on rising, ever more slowly.
     onward = np.minimum(ranges_beyond, 1) + sensors.load[column, None] * np.log(

@@ -113,11 +113,9 @@ class Sensors:
         service = rows.cell_service.clip(max=len(self.services) - 1)
         distance = ratio(np.abs(rows.readings - self.mean[service]), self.spread[service])
         if self.main >= 0:  # An idle service's utilisation can double to no effect.
-            distance[:, self.main] = np.subtract(
-                *(
-                    self.scaled(service, self.main, x[:, self.main])
-                    for x in (rows.readings, self.median[service])
-                )
+            usual = self.scaled(service, self.main, self.median[service, self.main])
+            distance[:, self.main] = (
+                self.scaled(service, self.main, rows.readings[:, self.main]) - usual
             )
         farthest = np.zeros((len(rows.times), len(self.load)))
         np.fmax.at(farthest, rows.cell_interval, distance)
