@@ -74,9 +74,8 @@ class Curves:
         values += part * (self.values.take(at + 1) - values)
         if onward.any() or queued.any():
             rise = (self.values[curve, -1] - self.values[curve, 0]).clip(0)
-            values += np.maximum.reduce(
-                [rise * onward, self.queue[curve] * queued, self.knee[curve] * late]
-            )
+            waiting = np.maximum(self.queue[curve] * queued, self.knee[curve] * late)
+            values += np.maximum(rise * onward, waiting)
         values[np.isnan(values)] = 1
         return values
 
@@ -102,8 +101,9 @@ def locate(
         return knot, part + 0 * readings, none, none, none
     ranges_beyond = ratio(np.nan_to_num(readings - high).clip(0), high - low)
     main, capacity = (column == sensors.main)[:, None], sensors.capacity[service, None]
+    reached = queueing(readings / capacity)
     queued, late = (
-        np.nan_to_num(queueing(readings / capacity) - queueing(start)).clip(0) * main
+        np.nan_to_num(reached - queueing(start)).clip(0) * main
         for start in (high / capacity, np.maximum(high / capacity, _KNEE_FROM))
     )
     # A trend is trusted for as far again as it was seen. Load goes on rising, ever more slowly.
