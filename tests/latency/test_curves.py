@@ -118,3 +118,28 @@ def test_answers_are_finite_and_rise_with_load_whatever_the_readings(seed):
     values = answers.to_numpy().reshape(9, -1)
     assert np.isfinite(values).all()
     assert (values[1:] >= values[:-1] * (1 - 1e-5)).all()
+
+
+def mean_at(model, cpu, node):
+    return model.what_if({"db": {"cpu": cpu, "node_cpu": node}})["mean_ms"].item()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_metric_that_rises_with_utilisation_does_not_take_its_effect(seed):
+    rng = np.random.default_rng(seed + 1)
+    busy = rng.random(200) < 0.08
+    cpu, node = np.where(busy, rng.uniform(0.8, 0.94, 200), CPU), 0.2 * (busy + rng.random(200))
+    delay = np.where(busy, 200, 10) * np.exp(5 * (node - 0.1)) * ERRATIC
+    model = fit(*two_services(cpu, delay, node_cpu=node))
+    assert mean_at(model, 0.87, 0.1) == pytest.approx(202, rel=0.4)
+    assert mean_at(model, 0.3, 0.18) > 1.3 * mean_at(model, 0.3, 0.02)
+
+
+def test_related_metrics_with_effects_of_their_own_keep_them():
+    def delay(cpu, node):
+        return 10 / (1 - cpu) * np.exp(2 * node)
+
+    node = CPU / 2 + np.random.default_rng(1).uniform(0, 0.2, 200)
+    model = fit(*two_services(CPU, delay(CPU, node), node_cpu=node))
+    for state in [(0.2, 0.2), (0.55, 0.2), (0.2, 0.4), (0.55, 0.4)]:
+        assert mean_at(model, *state) == pytest.approx(2 + delay(*state), rel=0.06)

@@ -21,6 +21,8 @@ _START_SHARE, _GOOD_FIT = 0.15, 0.15
 _LEAF_PENALTY = 0.002
 # A metric that may go either way can also just tell one hour from another.
 _FREE_METRIC_GAIN = 0.05
+# Where another load metric marks the same slow intervals, utilisation should get the split.
+_SECONDARY_GAIN = 0.2
 _MOST_TABULATED, _MOST_CATEGORIES = 2**18, 250
 _BINS = 120  # By rank, and as many by value: within LightGBM's 255.
 
@@ -37,6 +39,8 @@ class CurveLearner:
         self.unusual = rows.times[unusual]
         self.signal = has_signal(rows, sensors, usual, unusual, method.random_state)
         self.used = np.tile(self.signal, sides)
+        main = np.arange(columns) == sensors.main
+        self.secondary = self.signal & ~main & self.signal[main].any()
         self.edges = [_edges(readings) for readings in rows.readings.T]
         scaled = scaled_features(rows, sensors)
         known = ~np.isnan(scaled)
@@ -47,13 +51,12 @@ class CurveLearner:
             )
         self.slopes, noise = self.centre, np.zeros(rows.kinds)
         if columns:
-            self.slopes, noise = fit_slopes(rows, self._centred(rows, scaled), sensors, usual)
+            centred = self._centred(rows, scaled)
+            self.slopes, noise = fit_slopes(rows, centred, sensors, usual, self.secondary)
         self.doubt = noise**2 / (noise**2 + _GOOD_FIT**2)
         self.senders = senders(kinds, rows.side_service)
         share = 0.95 + (_START_SHARE - 0.95) * self.doubt[:, None]
-        self.share = (
-            np.where(np.tile(np.arange(columns) == sensors.main, sides), share, 1) * self.used
-        )
+        self.share = np.where(np.tile(main, sides), share, 1) * self.used
         self.level = np.zeros(rows.kinds)
         self.level = np.log(rows.mean_by_kind(np.exp(self.start(rows)), 1.0))
         role = kinds["stage"].to_numpy() + 3 * (kinds["callee"].to_numpy() != "")
@@ -90,10 +93,11 @@ class CurveLearner:
         load = np.tile(self.sensors.load, sides)[self.used]
         if not len(load):
             return None
+        gain = np.where(np.tile(self.secondary, sides)[self.used], _SECONDARY_GAIN, 1)
         return {
             "categorical_feature": list(range(sides)),
             "monotone_constraints": [0] * static + load.astype(int).tolist(),
-            "feature_contri": [1] * static + np.where(load, 1, _FREE_METRIC_GAIN).tolist(),
+            "feature_contri": [1] * static + np.where(load, gain, _FREE_METRIC_GAIN).tolist(),
             "interaction_constraints": [[*range(static), static + j] for j in range(len(load))],
             "lambda_l2": _LEAF_PENALTY,
             # In units of chance. Where delay follows a line closely, even small gains are real.

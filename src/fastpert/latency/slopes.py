@@ -88,14 +88,16 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed:
         )
         if column == sensors.main and found[column]:
             # The others must explain what utilisation leaves, or they would only share its credit.
-            low, high = (sensors.knots[rows.cell_service[at], column, end] for end in (0, -1))
-            level = np.nan_to_num(
-                ratio(rows.readings[at, column] - low, high - low) * _LEVELS, nan=_LEVELS
-            )
-            slowdown = slowdown - _mean_of(
-                service[at] * (_LEVELS + 1) + level.astype(int), slowdown
-            )
+            slowdown = slowdown - _mean_of(_by_level(service[at], rows, sensors, at), slowdown)
     return found
+
+
+def _by_level(group: Ints, rows: Rows, sensors: Sensors, cell: Ints) -> Ints:
+    """Split groups by the utilisation of some cells, in equal steps of their service's range."""
+    service = rows.cell_service.clip(max=len(sensors.services) - 1)
+    low, high = (sensors.knots[service, sensors.main, end] for end in (0, -1))
+    level = ratio(rows.readings[:, sensors.main] - low, high - low) * _LEVELS
+    return group * (_LEVELS + 1) + np.nan_to_num(level, nan=_LEVELS).astype(int)[cell]
 
 
 def _mean_of(group: Ints, values: Floats) -> Floats:
@@ -103,12 +105,34 @@ def _mean_of(group: Ints, values: Floats) -> Floats:
 
 
 def fit_slopes(
-    rows: Rows, scaled: Floats, sensors: Sensors, usual: Floats
+    rows: Rows, scaled: Floats, sensors: Sensors, usual: Floats, secondary: Bools
 ) -> tuple[Floats, Floats]:
     """Return slopes of log delay (kinds by features), and the variance left for each kind.
 
-    A kind is shrunk towards its service. `scaled` is centred within each kind, and 0 where missing.
+    `scaled` is centred within each kind, and 0 where missing. The `secondary` columns are judged
+    at equal utilisation. Otherwise one that rises with it takes whatever of a knee a line misses.
     """
+    columns = len(secondary)
+    own, following = scaled.copy() if secondary.any() else scaled, {}
+    for feature in np.flatnonzero(np.tile(secondary, rows.cell.shape[1])):
+        side = feature // columns
+        shared = _mean_of(_by_level(rows.kind, rows, sensors, rows.cell[:, side]), own[:, feature])
+        own[:, feature] -= shared
+        main = side * columns + sensors.main
+        following[feature, main] = ratio(
+            *(rows.mean_by_kind(scaled[:, main] * x) for x in (shared, scaled[:, main]))
+        )
+    slopes, noise = _shrunken_slopes(rows, own, sensors, usual)
+    # Utilisation's slope now includes what acts through the others, and they will add that again.
+    for (feature, main), slope in following.items():
+        slopes[:, main] = (slopes[:, main] - slope * slopes[:, feature]).clip(0)
+    return slopes, noise
+
+
+def _shrunken_slopes(
+    rows: Rows, scaled: Floats, sensors: Sensors, usual: Floats
+) -> tuple[Floats, Floats]:
+    """Regress log delay on the features, shrinking each kind towards its service."""
     sides = rows.cell.shape[1]
     main = np.tile(np.arange(len(sensors.load)) == sensors.main, sides)
     prior, doubt = np.where(main, _QUEUE_SLOPE, 0), np.where(main, _QUEUE_DOUBT, _OTHER_DOUBT)
