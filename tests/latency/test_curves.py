@@ -143,3 +143,19 @@ def test_related_metrics_with_effects_of_their_own_keep_them():
     model = fit(*two_services(CPU, delay(CPU, node), node_cpu=node))
     for state in [(0.2, 0.2), (0.55, 0.2), (0.2, 0.4), (0.55, 0.4)]:
         assert mean_at(model, *state) == pytest.approx(2 + delay(*state), rel=0.06)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_idle_services_do_not_hide_one_incident_in_a_short_recording(seed):
+    rng = np.random.default_rng(seed)
+    cpu, delay = CPU[:40].copy(), 10 * rng.lognormal(0, 0.5, 40)
+    cpu[[9, 10, 25]], delay[[9, 10, 25, 17, 33]] = 0.9, 200
+    tables = [two_services(cpu, delay, 5)]
+    for i in range(1, 25):
+        blips = np.where(rng.random((2, 40)) < 0.03, 5, 1) * rng.lognormal(0, 0.1, (2, 40))
+        spans, metrics = two_services(0.01 * blips[0], 10 * blips[1], 5)
+        spans["trace_id"] += 1000 * i
+        tables.append([t.assign(service=t["service"] + str(i)) for t in (spans, metrics)])
+    model = fit(*(pd.concat(parts, ignore_index=True) for parts in zip(*tables, strict=True)))
+    quiet, busy = (model.what_if({"db": u}).loc["web get", "mean_ms"] for u in (0.3, 0.9))
+    assert busy > 4 * quiet

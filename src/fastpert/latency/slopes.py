@@ -56,12 +56,12 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed:
     at = np.flatnonzero((service >= 0) & (interval >= 0) & measured & (expected > 0))
     shape = (len(busiest), len(tested))
 
-    def standardised(values: Floats) -> Floats:
+    def standardised(values: Floats, kept: float = 0.0) -> Floats:
         table = np.full(shape, np.nan)
         table[service[at], interval[at]] = values
         frame = pd.DataFrame(table.T)
         table = np.nan_to_num((frame - frame.mean()).to_numpy())
-        return ratio(table, np.sqrt((table**2).sum(axis=0))).astype(np.float32)
+        return ratio(table, (table**2).sum(axis=0) ** ((1 - kept) / 2)).astype(np.float32)
 
     slowdown = np.log(np.maximum(spent[at] / expected[at], 0.1))
     sureness = np.sqrt(np.minimum(expected[at] / _mean_of(service[at], expected[at]), 1))
@@ -76,10 +76,12 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed:
     orders.insert(0, np.arange(shape[1]))
     found = np.zeros(columns, bool)
     for column in sorted(range(columns), key=lambda column: column != sensors.main):
-        response, readings = (
-            standardised(slowdown * sureness),
-            standardised(rows.readings[at, column]),
-        )
+        response, values = standardised(slowdown * sureness), rows.readings[at, column]
+        if column == sensors.main:
+            # A service counts by how far its queue moved, so that idle ones add little noise.
+            readings = standardised(sensors.scaled(rows.cell_service[at], column, values), 1 / 4)
+        else:
+            readings = standardised(values)
         agreement = np.array([np.einsum("ts,ts->s", readings[order], response) for order in orders])
         # The fourth power lets one clear service outweigh the noise of many.
         strength = ((agreement.clip(0) if sensors.load[column] else agreement) ** 4).sum(axis=1)
