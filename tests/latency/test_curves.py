@@ -159,3 +159,15 @@ def test_idle_services_do_not_hide_one_incident_in_a_short_recording(seed):
     model = fit(*(pd.concat(parts, ignore_index=True) for parts in zip(*tables, strict=True)))
     quiet, busy = (model.what_if({"db": u}).loc["web get", "mean_ms"] for u in (0.3, 0.9))
     assert busy > 4 * quiet
+
+
+@pytest.mark.parametrize("refresh", [False, True])
+def test_quantiles_follow_the_mean_where_a_tiny_task_waits_long(refresh):
+    busy = np.arange(200) % 12 == 5
+    spans, metrics = two_services(np.where(busy, 0.9, CPU), np.where(busy, 400, 0.1))
+    model = fit(spans, metrics)
+    if refresh:
+        model.refresh(fp.TracePERTGraph().build(spans, metrics))
+    answers = model.what_if([{"db": 0.3}, {"db": 0.9}], [0.5, 0.95])
+    truth = 2 + np.outer([0.1, 400], np.exp(-0.02 + 0.2 * np.array([0, 1.645])))
+    assert answers[["p50_ms", "p95_ms"]].to_numpy() == pytest.approx(truth, rel=0.2)

@@ -158,9 +158,17 @@ class View:
         seen: Any = sum(summing(side, len(self.services)) for side in self._sides.T)
         return sparse.csr_array(self.replay.count @ seen.T).sorted_indices()
 
+    def responses(self, readings: Floats) -> Floats:
+        """Return kinds by states: the slowdown of ordinary time."""
+        return self.fitted.responses(self.kinds, self.services, readings)
+
     def slowdowns(self, readings: Floats, factors: Floats | None = None) -> Floats:
-        """Return kinds by states."""
-        slowdowns = self.fitted.slowdowns(self.kinds, self.services, readings)
+        """Return kinds by states: the slowdown of the mean."""
+        return self.slowdowns_of(self.responses(readings), factors)
+
+    def slowdowns_of(self, responses: Floats, factors: Floats | None) -> Floats:
+        """Return the same from responses."""
+        slowdowns = with_stalls(responses, self.fitted.traffic.floor[self.kinds, None])
         return slowdowns if factors is None else slowdowns * factors
 
     def missing(self, readings: Floats) -> Bools:
@@ -173,23 +181,28 @@ class View:
         return entirely | lacking[:, sensors.main] if sensors.main >= 0 else entirely
 
     def distribution(
-        self, readings: Floats, slowdowns: Floats, factors: Floats | None = None
+        self, readings: Floats, responses: Floats, factors: Floats | None = None
     ) -> Floats:
-        """Return states by APIs by sorted draws of latency. `slowdowns` include the `factors`."""
+        """Return states by APIs by sorted draws of latency."""
         read = np.pad(~np.isnan(readings).all(axis=1), ((0, 1), (0, 0)))
         # Kinds without a reading replay as recorded, and so keep the variety of training's states.
         # Those that never had metrics met no slowdown, so either way is the same for them.
         as_recorded = ~read[self._sides].any(axis=1) & self._measured[:, None]
-        latencies = self.replay.latencies(slowdowns, factors, as_recorded)
+        latencies = self.replayed(responses, factors, as_recorded)
         if self.fitted.calibration.reshapes:
             if factors is None and not as_recorded.any():
                 usual = self.usual
             else:
-                slowdowns = self._usual_slowdowns * (1 if factors is None else factors)
-                usual = self.replay.latencies(slowdowns, factors, as_recorded)
+                usual = self.replayed(self._usual_responses, factors, as_recorded)
             latencies = self.fitted.calibration.reshaped(latencies, usual)
         latencies.sort()
         return latencies
+
+    def replayed(
+        self, responses: Floats, factors: Floats | None = None, as_recorded: Bools | None = None
+    ) -> Floats:
+        """Return states by APIs by draws, before any correction."""
+        return self.replay.latencies(responses, self._usual_responses, factors, as_recorded)
 
     @cached_property
     def _measured(self) -> Bools:
@@ -197,13 +210,13 @@ class View:
         return np.asarray(had[self._sides].any(axis=1) | (self.fitted.trees is not None))
 
     @cached_property
-    def _usual_slowdowns(self) -> Floats:
-        return self.slowdowns(self.fitted.sensors.median[self.services, :, None])
+    def _usual_responses(self) -> Floats:
+        return self.responses(self.fitted.sensors.median[self.services, :, None])
 
     @cached_property
     def usual(self) -> Floats:
         """The replay, before any correction, with every metric at its median."""
-        return self.replay.latencies(self._usual_slowdowns)
+        return self.replayed(self._usual_responses)
 
     @cached_property
     def _tail(self) -> Floats:

@@ -81,7 +81,7 @@ def _calibrate(trial: Fitted, sample: Sample, cut: int, metrics: Metrics) -> Cal
     if not len(rows):
         return Calibration()
     view = trial.view(apis)
-    latencies = view.replay.latencies(view.slowdowns(trial.read(metrics, view.services, times)))
+    latencies = view.replayed(view.responses(trial.read(metrics, view.services, times)))
     weight, latency = (frame[name].to_numpy()[rows] for name in ("weight", "latency"))
     return calibrate(
         latencies,

@@ -10,6 +10,7 @@ from fastpert.latency.backlog import without_backlogs
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.recency import recency
 from fastpert.latency.rows import make_rows, metric_sources, thinned
+from fastpert.latency.shortfall import with_shortfall
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import Met, blend, describe
 from fastpert.latency.training import SLOPE_ENTRIES
@@ -42,7 +43,7 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
     traffic = blend(fitted.traffic, new, 1.0 if method.half_life is None else float(np.exp(-share)))
     return replace(
         fitted,
-        traffic=traffic,
+        traffic=with_shortfall(traffic),
         until=max(fitted.until, int(rows.times[-1])),
         usual=usual,
     )

@@ -13,7 +13,7 @@ from fastpert.graph.tasks import Tasks
 from fastpert.latency.circuit import Circuit
 from fastpert.latency.method import Method
 from fastpert.latency.summary import own_work
-from fastpert.latency.traffic import Traffic, usual_delays
+from fastpert.latency.traffic import Traffic, shares_of, usual_delays
 
 _AVERAGED, _LEAST_AVERAGED, _MOST_AVERAGED = 1536, 16, 256  # Traces in all, and per API.
 
@@ -57,6 +57,7 @@ class _Distribution(NamedTuple):
     relieved: sparse.csr_array  # Ordinary time, with the slowdown that it met divided out.
     ordinary: sparse.csr_array
     stalled: sparse.csr_array
+    shortfall: sparse.csr_array
 
 
 class Replay:
@@ -71,15 +72,14 @@ class Replay:
             sparse.csr_array(matrix[:, self.kinds]) for matrix in (count, *sums)
         )
 
-    def _sample(self, drawn: Ints) -> tuple[Tasks, Floats, Floats, Ints, Ints]:
-        """Return distinct drawn traces, what their tasks met, their columns, and the draws."""
+    def _sample(self, drawn: Ints) -> tuple[Tasks, Ints | slice, Ints, Ints]:
+        """Return distinct drawn traces, their tasks' positions and columns, and the draws."""
         traces, place = np.unique(drawn, return_inverse=True)
         tasks = self.traffic.tasks.take(traces)
         column = np.full(len(tasks.kinds), -1, np.int32)
         column[self.kinds] = np.arange(len(self.kinds))
         at = self.traffic.tasks.positions(traces)
-        met, stalled = self.traffic.met[at], self.traffic.stalled[at]
-        return tasks, met, stalled, column[tasks.kind], place.reshape(drawn.shape)
+        return tasks, at, column[tasks.kind], place.reshape(drawn.shape)
 
     @cached_property
     def mean(self) -> Mean:
@@ -92,15 +92,15 @@ class Replay:
             )
         most = int(np.clip(_AVERAGED // len(self.traffic.apis), _LEAST_AVERAGED, _MOST_AVERAGED))
         drawn = self.traffic.drawn[self.apis]
-        tasks, met, stalled, column, place = self._sample(drawn[:, spaced(drawn.shape[1], most)])
-        api = np.empty(len(tasks), np.int64)
-        api[place] = np.arange(len(self.apis))[:, None]
-        share, trace = np.bincount(place.ravel()) / place.shape[1], owners(tasks.offsets)
+        tasks, at, column, place = self._sample(drawn[:, spaced(drawn.shape[1], most)])
+        (api, share), trace = shares_of(place), owners(tasks.offsets)
         direct = sparse.csr_array(self.work.shape)
         if paths == "longest":
             delay = usual[column] * (column >= 0)
         else:
-            delay = usual_delays(tasks, met, stalled) * (column >= 0)
+            delay = usual_delays(tasks, self.traffic.met[at], self.traffic.stalled[at]) * (
+                column >= 0
+            )
             delay, direct = self._raked(delay, api[trace], column.clip(0), share[trace])
         circuit = Circuit.of(tasks, idle_waits=paths != "longest")
         lengths = circuit.lengths(column, len(self.kinds), delay)
@@ -137,11 +137,12 @@ class Replay:
 
     @cached_property
     def _distribution(self) -> _Distribution:
-        tasks, met, stalled, column, place = self._sample(self.traffic.drawn[self.apis])
-        circuit = Circuit.of(tasks)
+        traffic = self.traffic
+        tasks, at, column, place = self._sample(traffic.drawn[self.apis])
+        circuit, stalled = Circuit.of(tasks), traffic.stalled[at]
         recorded = (tasks.delay * own_work(tasks) * (column >= 0)).astype(np.float32)
         ordinary = recorded * (1 - stalled)
-        delays = (ordinary / met, ordinary, recorded * stalled)
+        delays = (ordinary / traffic.met[at], ordinary, recorded * stalled, traffic.shortfall[at])
         lengths = (circuit.lengths(column, len(self.kinds), delay) for delay in delays)
         return _Distribution(circuit, circuit.sinks[place], *lengths)
 
@@ -151,22 +152,26 @@ class Replay:
         return len(self._distribution.circuit.left)
 
     def latencies(
-        self, slowdowns: Floats, factors: Floats | None = None, as_recorded: Bools | None = None
+        self,
+        responses: Floats,
+        usual: Floats,
+        factors: Floats | None = None,
+        as_recorded: Bools | None = None,
     ) -> Floats:
-        """Return states by APIs by draws, from kinds by states. `slowdowns` include the `factors`.
+        """Return states by APIs by draws, from kinds by states, and the `usual` state's responses.
 
         Tasks that are marked `as_recorded` keep whatever conditions they met.
         """
-        circuit, sinks, relieved, ordinary, stalled = self._distribution
-        floor = self.traffic.floor[self.kinds, None]
-        factors = np.ones(floor.shape) if factors is None else factors
-        response = ((slowdowns - floor * factors) / (1 - floor)).clip(0)
-        if as_recorded is not None and as_recorded.any():
-            lengths = relieved @ (response * ~as_recorded).astype(np.float32)
-            lengths += ordinary @ (factors * as_recorded).astype(np.float32)
-        else:
-            lengths = relieved @ response.astype(np.float32)
-        if stalled.nnz:
-            lengths += stalled @ factors.astype(np.float32)
+        circuit, sinks, relieved, ordinary, stalled, shortfall = self._distribution
+        factors = np.ones((len(self.kinds), 1)) if factors is None else factors
+        moved = factors if as_recorded is None else factors * ~as_recorded
+        lengths = relieved @ (moved * responses.clip(0)).astype(np.float32)
+        for matrix, scale in (
+            (shortfall, moved * (responses - usual).clip(0)),
+            (ordinary, factors - moved),
+            (stalled, factors),
+        ):
+            if matrix.nnz and scale.any():
+                lengths += matrix @ scale.astype(np.float32)
         finish = circuit.finish(lengths[:, 0] if lengths.shape[1] == 1 else lengths)
         return np.ascontiguousarray(np.moveaxis(finish.reshape(lengths.shape)[sinks], 2, 0))

@@ -121,8 +121,9 @@ def fit_slopes(
         shared = _mean_of(_by_level(rows.kind, rows, sensors, rows.cell[:, side]), own[:, feature])
         own[:, feature] -= shared
         main = side * columns + sensors.main
+        busy = scaled[:, main]
         following[feature, main] = ratio(
-            *(rows.mean_by_kind(scaled[:, main] * x) for x in (shared, scaled[:, main]))
+            rows.mean_by_kind(busy * shared), rows.mean_by_kind(busy**2)
         )
     slopes, noise = _shrunken_slopes(rows, own, sensors, usual)
     # Utilisation's slope now includes what acts through the others, and they will add that again.

@@ -37,6 +37,7 @@ class Traffic:
         shapes: Sorted hashes of the graphs seen.
         stalled: The share of each task's delay that was a stall.
         floor: The share of each kind's mean that stalls make up, which no metric moves.
+        shortfall: What each task takes beyond its scaled delay, per unit of response above usual.
     """
 
     apis: pd.DataFrame
@@ -50,10 +51,13 @@ class Traffic:
     shapes: Ints
     stalled: Floats = field(default_factory=lambda: np.zeros(0))
     floor: Floats = field(default_factory=lambda: np.zeros(0))
+    shortfall: Floats = field(default_factory=lambda: np.zeros(0))
 
     def __post_init__(self) -> None:
         if not len(self.floor):  # Saved in format version 1, which set no stalls apart.
             vars(self).update(stalled=np.zeros_like(self.met), floor=np.zeros(self.count.shape[1]))
+        if not len(self.shortfall):
+            vars(self).update(shortfall=np.zeros_like(self.met))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Traffic.__init__(self, **state)
@@ -104,6 +108,14 @@ class Met:
 def usual_delays(tasks: Tasks, met: Floats, stalled: Floats) -> Floats:
     """Return each task's own work with the slowdown that it met divided out."""
     return tasks.delay * own_work(tasks) * ((1 - stalled) / met + stalled)
+
+
+def shares_of(drawn: Ints) -> tuple[Ints, Floats]:
+    """Return each trace's API, and its share of that API's draws, given APIs by draws."""
+    share = np.bincount(drawn.ravel()) / drawn.shape[1]
+    api = np.empty(len(share), np.int64)
+    api[drawn] = np.arange(len(drawn))[:, None]
+    return api, share
 
 
 def describe(
@@ -170,14 +182,9 @@ def blend(old: Traffic, new: Traffic, decay: float) -> Traffic:
     )
     api, chance = [], []
     for part, place, kept in zip((old, new), places, (fade, 1), strict=True):
-        owner = np.empty(len(part.tasks), np.int64)
-        owner[part.drawn] = np.arange(len(place))[:, None]
+        owner, share = shares_of(part.drawn)
         api.append(place[owner])
-        chance.append(
-            np.bincount(part.drawn.ravel())
-            / part.drawn.shape[1]
-            * (part.apis["weight"].to_numpy() * kept)[owner]
-        )
+        chance.append(share * (part.apis["weight"].to_numpy() * kept)[owner])
     tasks = join_tasks([old.tasks, new.tasks]).with_kinds(kinds)
     drawn = _draw(
         tasks,
