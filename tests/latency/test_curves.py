@@ -46,13 +46,11 @@ def test_an_erratic_service_is_expected_to_stall_only_near_its_limit():
     assert saturated > 5 * seen
 
 
-def test_a_call_queues_at_the_callee_and_its_answer_at_the_caller():
+def one_call(web, db, out_ms, back_ms):
+    """Tables with each minute's CPU of both services, and the delays of a call and its answer."""
     minute = np.repeat(np.arange(200), 10)
     start = T0 + pd.to_timedelta(minute * 60 + 30, unit="s")
-    out, back = (
-        pd.to_timedelta(ms * np.random.default_rng(ms).lognormal(0, 0.8, 200)[minute], unit="ms")
-        for ms in (20, 1)
-    )
+    out, back = (pd.to_timedelta(ms[minute], unit="ms") for ms in (out_ms, back_ms))
     work = pd.Timedelta(10, "us")
     call = {"start": start, "duration": out + work + back, "service": "web"}
     spans = pd.concat(
@@ -65,8 +63,29 @@ def test_a_call_queues_at_the_callee_and_its_answer_at_the_caller():
         )
     )
     spans["parent_id"] = spans["parent_id"].astype("Int64").replace(0, pd.NA)
-    _, metrics = two_services(CPU / 20, ERRATIC)
-    metrics.loc[metrics["service"] == "web", "cpu"] = CPU[::-1] / 20
+    _, metrics = two_services(db, ERRATIC)
+    metrics.loc[metrics["service"] == "web", "cpu"] = web
+    return spans, metrics
+
+
+@pytest.mark.parametrize("busy", ["db", "web"])
+def test_scaling_the_wrong_end_of_a_call_promises_little(busy):
+    idle, answers = {"db": "web", "web": "db"}[busy], []
+    states = [{busy: a, idle: b} for a, b in [(0.85, 0.56), (0.85, 0.28), (0.42, 0.56)]]
+    for rng in map(np.random.default_rng, range(1, 5)):
+        cpu, other = 1.5 * CPU * rng.lognormal(0, 0.02, 200), CPU * rng.lognormal(0, 0.05, 200)
+        slow, fast = 5 + 1000 * (cpu - 0.7).clip(0) * ERRATIC**0.5, np.ones(200)
+        cpu = (cpu * rng.lognormal(0, 0.03, 200)).clip(max=0.94)
+        ends = (other, cpu, slow, fast) if busy == "db" else (cpu, other, fast, slow)
+        answers.append(fit(*one_call(*ends)).what_if(states)["mean_ms"])
+    peak, wrong, right = np.mean(answers, axis=0)
+    assert wrong > 0.7 * peak
+    assert right < 0.07 * peak
+
+
+def test_a_call_queues_at_the_callee_and_its_answer_at_the_caller():
+    delays = (ms * np.random.default_rng(ms).lognormal(0, 0.8, 200) for ms in (20, 1))
+    spans, metrics = one_call(CPU[::-1] / 20, CPU / 20, *delays)
     quiet, callee, caller = fit(spans, metrics).what_if(
         [{"db": db, "web": web} for db, web in [(0.02, 0.02), (0.9, 0.02), (0.02, 0.9)]]
     )["mean_ms"]

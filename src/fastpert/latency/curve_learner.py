@@ -12,7 +12,8 @@ from fastpert.latency.extrapolation import rises, senders
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
 from fastpert.latency.sensors import KNOTS, Sensors
-from fastpert.latency.slopes import fit_slopes, has_signal, scaled_features
+from fastpert.latency.signal import caller_leads, has_signal
+from fastpert.latency.slopes import fit_slopes, scaled_features
 
 # Real services stall at a knee rather than along a queue's curve. Trees that may only rise can't
 # take back a start that is too steep, so they get only part of utilisation's slope, unless it
@@ -21,7 +22,7 @@ _START_SHARE, _GOOD_FIT = 0.15, 0.15
 _LEAF_PENALTY = 0.002
 # A metric that may go either way can also just tell one hour from another.
 _FREE_METRIC_GAIN = 0.05
-# Where another load metric marks the same slow intervals, utilisation should get the split.
+# Where two readings mark the same slow intervals, the leading service's utilisation gets the split.
 _SECONDARY_GAIN = 0.2
 _MOST_TABULATED, _MOST_CATEGORIES = 2**18, 250
 _BINS = 120  # By rank, and as many by value: within LightGBM's 255.
@@ -50,8 +51,9 @@ class CurveLearner:
                 rows.mean_by_kind(np.nan_to_num(scaled[:, j])), rows.mean_by_kind(known[:, j])
             )
         self.slopes, noise = self.centre, np.zeros(rows.kinds)
+        centred = self._centred(rows, scaled)
+        self.swapped = caller_leads(rows, sensors, centred, usual)
         if columns:
-            centred = self._centred(rows, scaled)
             self.slopes, noise = fit_slopes(rows, centred, sensors, usual, self.secondary)
         self.doubt = noise**2 / (noise**2 + _GOOD_FIT**2)
         self.senders = senders(kinds, rows.side_service)
@@ -79,9 +81,10 @@ class CurveLearner:
         return (centred * (self.slopes * self.share)[rows.kind]).sum(axis=1) - self.level[rows.kind]
 
     def features(self, rows: Rows) -> Floats:
-        """Return what the trees see of each row."""
+        """Return what the trees see of each row. Of two services, the leading one comes last."""
         binned = np.column_stack([self._binned(*pair) for pair in enumerate(rows.readings.T)])
-        features = replace(rows, readings=binned).features
+        cell = np.where(self.swapped[rows.kind, None], rows.cell[:, ::-1], rows.cell)
+        features = replace(rows, readings=binned, cell=cell).features
         return np.hstack([self.static[rows.kind], features[:, self.used]])
 
     def _binned(self, column: int, readings: Floats) -> Floats:
@@ -93,11 +96,14 @@ class CurveLearner:
         load = np.tile(self.sensors.load, sides)[self.used]
         if not len(load):
             return None
-        gain = np.where(np.tile(self.secondary, sides)[self.used], _SECONDARY_GAIN, 1)
+        by_metric = np.select(
+            [~self.sensors.load, self.secondary], [_FREE_METRIC_GAIN, _SECONDARY_GAIN], 1
+        )
+        gain = np.outer([_SECONDARY_GAIN, 1][-sides:], by_metric).ravel()[self.used]
         return {
             "categorical_feature": list(range(sides)),
             "monotone_constraints": [0] * static + load.astype(int).tolist(),
-            "feature_contri": [1] * static + np.where(load, gain, _FREE_METRIC_GAIN).tolist(),
+            "feature_contri": [1] * static + gain.tolist(),
             "interaction_constraints": [[*range(static), static + j] for j in range(len(load))],
             "lambda_l2": _LEAF_PENALTY,
             # In units of chance. Where delay follows a line closely, even small gains are real.
@@ -152,6 +158,7 @@ class CurveLearner:
         """No branch reads two metrics, so moving one at a time finds each curve exactly."""
         logs, static = np.zeros(knots.shape), self.static.shape[1]
         place = np.cumsum(self.used) - 1
+        feature = (feature + self.swapped[kind] * len(self.signal)) % len(self.used)
         curves = np.flatnonzero(self.used[feature])
         # Among very many kinds, those that take least of the time keep only their slopes.
         curves = curves[

@@ -9,7 +9,7 @@ from scipy import sparse
 from fastpert._arrays import Floats, Ints, positions_in, ratio, scramble, spaced
 from fastpert._sparse import entry_rows, summing, values_at
 from fastpert.latency.method import Method
-from fastpert.latency.summary import Sample, Summary
+from fastpert.latency.summary import LEAST_DELAY, Sample, Summary
 from fastpert.tables.metrics import Metrics
 
 
@@ -60,6 +60,10 @@ class Rows:
         """Average one value per row over each kind's tasks."""
         sums = [np.bincount(self.kind, v, self.kinds) for v in (self.count * values, self.count)]
         return ratio(sums[0], sums[1], otherwise)
+
+    def log_delay(self, usual: Floats) -> Floats:
+        """Return log delays. Up to half of a coarse clock's are 0, so they get a floor."""
+        return np.log(np.maximum(self.delay, np.maximum(usual / 1000, LEAST_DELAY)[self.kind]))
 
     def find(self, interval: Ints, sizes: Ints, kind: Ints) -> Ints:
         """Return the row, or -1, of each `kind`, in runs of `sizes` that share an `interval`."""

@@ -1,24 +1,20 @@
-"""The start score: which metrics carry any signal, and a straight line for each that does."""
+"""The start score: a straight line of log delay on each metric that carries signal."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Bools, Floats, Ints, ratio, spaced
+from fastpert._arrays import Bools, Floats, ratio
 from fastpert._sparse import summing
 from fastpert.latency.rows import Rows
 from fastpert.latency.sensors import Sensors
-from fastpert.latency.summary import LEAST_DELAY
+from fastpert.latency.signal import by_level, mean_of
 
 # Priors on log slowdown. Per unit of log 1/(1-u), a simple queue has slope 1; per standard
 # deviation of another metric, nothing is expected.
 _QUEUE_SLOPE, _QUEUE_DOUBT, _OTHER_DOUBT = 1.0, 0.3, 0.2
 _KIND_DOUBT = 0.7  # How far, on those scales, a kind may differ from its service.
-_SHUFFLES, _RUN, _LEVELS = 199, 4, 8
-_CLEAR_CHANGE = 0.25  # Of its highest: how far a metric must move to count in very few intervals.
-_LEAST_INTERVALS = 10
-_TESTED_SERVICES, _TESTED_INTERVALS = 64, 512
 
 
 def scaled_features(rows: Rows, sensors: Sensors) -> Floats:
@@ -28,82 +24,6 @@ def scaled_features(rows: Rows, sensors: Sensors) -> Floats:
     for column in range(readings.shape[1]):
         readings[:, column] = sensors.scaled(service, column, readings[:, column])
     return readings[rows.cell].reshape(len(rows), -1)
-
-
-def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed: int) -> Bools:
-    """Mark the columns that go with delays more closely than they do when shuffled in time.
-
-    Of many intervals it tests a sample, which has the first of the `unusual` ones.
-    """
-    columns = rows.readings.shape[1]
-    if len(rows.times) < _LEAST_INTERVALS:  # Too few for a shuffle to show anything.
-        low, high = sensors.knots[:, :, 0], sensors.knots[:, :, -1]
-        return np.asarray((high - low > _CLEAR_CHANGE * np.abs(high)).any(axis=0))
-    cells = len(rows.readings)
-    spent, expected = (
-        np.sum([np.bincount(cell, rows.count * delay, cells) for cell in rows.cell.T], axis=0)
-        for delay in (rows.delay, usual[rows.kind])
-    )
-    measured = ~np.isnan(rows.readings).all(axis=1)
-    busiest = np.argsort(-np.bincount(rows.cell_service, spent * measured), kind="stable")[
-        :_TESTED_SERVICES
-    ]
-    service = pd.Index(busiest).get_indexer(rows.cell_service)
-    tested = np.union1d(
-        spaced(len(rows.times), _TESTED_INTERVALS), unusual[: _TESTED_INTERVALS // 8]
-    )
-    interval = pd.Index(tested).get_indexer(rows.cell_interval)
-    at = np.flatnonzero((service >= 0) & (interval >= 0) & measured & (expected > 0))
-    shape = (len(busiest), len(tested))
-
-    def standardised(values: Floats, kept: float = 0.0) -> Floats:
-        table = np.full(shape, np.nan)
-        table[service[at], interval[at]] = values
-        frame = pd.DataFrame(table.T)
-        table = np.nan_to_num((frame - frame.mean()).to_numpy())
-        return ratio(table, (table**2).sum(axis=0) ** ((1 - kept) / 2)).astype(np.float32)
-
-    slowdown = np.log(np.maximum(spent[at] / expected[at], 0.1))
-    sureness = np.sqrt(np.minimum(expected[at] / _mean_of(service[at], expected[at]), 1))
-    # A stall lasts a few intervals, so they are shuffled in runs.
-    rng, runs = (
-        np.random.default_rng(seed),
-        np.arange(shape[1]) // min(_RUN, shape[1] // _LEAST_INTERVALS),
-    )
-    orders = [
-        np.argsort(rng.permutation(runs[-1] + 1)[runs], kind="stable") for _ in range(_SHUFFLES)
-    ]
-    orders.insert(0, np.arange(shape[1]))
-    found = np.zeros(columns, bool)
-    for column in sorted(range(columns), key=lambda column: column != sensors.main):
-        response, values = standardised(slowdown * sureness), rows.readings[at, column]
-        if column == sensors.main:
-            # A service counts by how far its queue moved, so that idle ones add little noise.
-            readings = standardised(sensors.scaled(rows.cell_service[at], column, values), 1 / 4)
-        else:
-            readings = standardised(values)
-        agreement = np.array([np.einsum("ts,ts->s", readings[order], response) for order in orders])
-        # The fourth power lets one clear service outweigh the noise of many.
-        strength = ((agreement.clip(0) if sensors.load[column] else agreement) ** 4).sum(axis=1)
-        found[column] = (strength >= strength[0]).mean() <= (
-            0.05 if column == sensors.main else 0.02
-        )
-        if column == sensors.main and found[column]:
-            # The others must explain what utilisation leaves, or they would only share its credit.
-            slowdown = slowdown - _mean_of(_by_level(service[at], rows, sensors, at), slowdown)
-    return found
-
-
-def _by_level(group: Ints, rows: Rows, sensors: Sensors, cell: Ints) -> Ints:
-    """Split groups by the utilisation of some cells, in equal steps of their service's range."""
-    service = rows.cell_service.clip(max=len(sensors.services) - 1)
-    low, high = (sensors.knots[service, sensors.main, end] for end in (0, -1))
-    level = ratio(rows.readings[:, sensors.main] - low, high - low) * _LEVELS
-    return group * (_LEVELS + 1) + np.nan_to_num(level, nan=_LEVELS).astype(int)[cell]
-
-
-def _mean_of(group: Ints, values: Floats) -> Floats:
-    return ratio(np.bincount(group, values), np.bincount(group))[group]
 
 
 def fit_slopes(
@@ -118,7 +38,7 @@ def fit_slopes(
     own, following = scaled.copy() if secondary.any() else scaled, {}
     for feature in np.flatnonzero(np.tile(secondary, rows.cell.shape[1])):
         side = feature // columns
-        shared = _mean_of(_by_level(rows.kind, rows, sensors, rows.cell[:, side]), own[:, feature])
+        shared = mean_of(by_level(rows.kind, rows, sensors, rows.cell[:, side]), own[:, feature])
         own[:, feature] -= shared
         main = side * columns + sensors.main
         busy = scaled[:, main]
@@ -139,8 +59,7 @@ def _shrunken_slopes(
     sides = rows.cell.shape[1]
     main = np.tile(np.arange(len(sensors.load)) == sensors.main, sides)
     prior, doubt = np.where(main, _QUEUE_SLOPE, 0), np.where(main, _QUEUE_DOUBT, _OTHER_DOUBT)
-    # Up to half of a coarse clock's delays are 0, which has no logarithm.
-    target = np.log(np.maximum(rows.delay, np.maximum(usual[rows.kind] / 1000, LEAST_DELAY)))
+    target = rows.log_delay(usual)
     target -= rows.mean_by_kind(target)[rows.kind]
     share = rows.count / np.bincount(rows.kind, rows.count, rows.kinds)[rows.kind]
     average = summing(rows.kind, rows.kinds, share)

@@ -1,0 +1,108 @@
+"""Which metrics go with delay at all, and whose utilisation a call follows."""
+
+import numpy as np
+import pandas as pd
+
+from fastpert._arrays import Bools, Floats, Ints, ratio, spaced
+from fastpert.latency.rows import Rows
+from fastpert.latency.sensors import Sensors
+
+_SHUFFLES, _RUN, _LEVELS = 199, 4, 8
+_CLEAR_CHANGE = 0.25  # Of its highest: how far a metric must move to count in very few intervals.
+_LEAST_INTERVALS = 10
+_TESTED_SERVICES, _TESTED_INTERVALS = 64, 512
+_BUSIER = 0.1  # The power to which a side's variance of log 1 / (1 - u) counts in its favour.
+
+
+def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed: int) -> Bools:
+    """Mark the columns that go with delays more closely than they do when shuffled in time.
+
+    Of many intervals it tests a sample, which has the first of the `unusual` ones.
+    """
+    columns = rows.readings.shape[1]
+    if len(rows.times) < _LEAST_INTERVALS:  # Too few for a shuffle to show anything.
+        low, high = sensors.knots[:, :, 0], sensors.knots[:, :, -1]
+        return np.asarray((high - low > _CLEAR_CHANGE * np.abs(high)).any(axis=0))
+    cells = len(rows.readings)
+    spent, expected = (
+        np.sum([np.bincount(cell, rows.count * delay, cells) for cell in rows.cell.T], axis=0)
+        for delay in (rows.delay, usual[rows.kind])
+    )
+    measured = ~np.isnan(rows.readings).all(axis=1)
+    busiest = np.argsort(-np.bincount(rows.cell_service, spent * measured), kind="stable")[
+        :_TESTED_SERVICES
+    ]
+    service = pd.Index(busiest).get_indexer(rows.cell_service)
+    tested = np.union1d(
+        spaced(len(rows.times), _TESTED_INTERVALS), unusual[: _TESTED_INTERVALS // 8]
+    )
+    interval = pd.Index(tested).get_indexer(rows.cell_interval)
+    at = np.flatnonzero((service >= 0) & (interval >= 0) & measured & (expected > 0))
+    shape = (len(busiest), len(tested))
+
+    def standardised(values: Floats, kept: float = 0.0) -> Floats:
+        table = np.full(shape, np.nan)
+        table[service[at], interval[at]] = values
+        frame = pd.DataFrame(table.T)
+        table = np.nan_to_num((frame - frame.mean()).to_numpy())
+        return ratio(table, (table**2).sum(axis=0) ** ((1 - kept) / 2)).astype(np.float32)
+
+    slowdown = np.log(np.maximum(spent[at] / expected[at], 0.1))
+    sureness = np.sqrt(np.minimum(expected[at] / mean_of(service[at], expected[at]), 1))
+    # A stall lasts a few intervals, so they are shuffled in runs.
+    rng, runs = (
+        np.random.default_rng(seed),
+        np.arange(shape[1]) // min(_RUN, shape[1] // _LEAST_INTERVALS),
+    )
+    orders = [
+        np.argsort(rng.permutation(runs[-1] + 1)[runs], kind="stable") for _ in range(_SHUFFLES)
+    ]
+    orders.insert(0, np.arange(shape[1]))
+    found = np.zeros(columns, bool)
+    for column in sorted(range(columns), key=lambda column: column != sensors.main):
+        response, values = standardised(slowdown * sureness), rows.readings[at, column]
+        if column == sensors.main:
+            # A service counts by how far its queue moved, so that idle ones add little noise.
+            readings = standardised(sensors.scaled(rows.cell_service[at], column, values), 1 / 4)
+        else:
+            readings = standardised(values)
+        agreement = np.array([np.einsum("ts,ts->s", readings[order], response) for order in orders])
+        # The fourth power lets one clear service outweigh the noise of many.
+        strength = ((agreement.clip(0) if sensors.load[column] else agreement) ** 4).sum(axis=1)
+        found[column] = (strength >= strength[0]).mean() <= (
+            0.05 if column == sensors.main else 0.02
+        )
+        if column == sensors.main and found[column]:
+            # The others must explain what utilisation leaves, or they would only share its credit.
+            slowdown = slowdown - mean_of(by_level(service[at], rows, sensors, at), slowdown)
+    return found
+
+
+def caller_leads(rows: Rows, sensors: Sensors, scaled: Floats, usual: Floats) -> Bools:
+    """Mark the kinds that see two services, and follow the caller's utilisation more closely.
+
+    Traffic moves both together, and a share of the effect given to the wrong one would promise
+    relief from scaling it. Where the two fit about alike, the one nearer its limit leads.
+    `scaled` is centred within each kind, and 0 where missing.
+    """
+    both = (rows.side_service >= 0).sum(axis=1) == 2
+    if sensors.main < 0 or not both.any():
+        return np.zeros(rows.kinds, bool)
+    delay, merit = rows.log_delay(usual), []
+    for cell, busy in zip(rows.cell.T, scaled.T[sensors.main :: len(sensors.load)], strict=True):
+        left = delay - mean_of(by_level(rows.kind, rows, sensors, cell), delay)
+        merit.append(ratio(rows.mean_by_kind(busy**2) ** _BUSIER, rows.mean_by_kind(left**2)))
+    return both & (merit[0] > merit[1])
+
+
+def by_level(group: Ints, rows: Rows, sensors: Sensors, cell: Ints) -> Ints:
+    """Split groups by the utilisation of some cells, in equal steps of their service's range."""
+    service = rows.cell_service.clip(max=len(sensors.services) - 1)
+    low, high = (sensors.knots[service, sensors.main, end] for end in (0, -1))
+    level = ratio(rows.readings[:, sensors.main] - low, high - low) * _LEVELS
+    return group * (_LEVELS + 1) + np.nan_to_num(level, nan=_LEVELS).astype(int)[cell]
+
+
+def mean_of(group: Ints, values: Floats) -> Floats:
+    """Return the mean of each value's group."""
+    return ratio(np.bincount(group, values), np.bincount(group))[group]
