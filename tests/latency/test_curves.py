@@ -6,7 +6,7 @@ import pytest
 from support import T0, fit, two_services
 
 import fastpert as fp
-from fastpert.latency import training
+from fastpert.latency import incidents, training
 
 RNG = np.random.default_rng(0)
 CPU = RNG.uniform(0.1, 0.6, 200)
@@ -103,13 +103,19 @@ def test_an_episode_that_only_the_latest_data_has_is_learned():
     assert means(model, [0.3, 0.95]) == pytest.approx([12, 502], rel=0.25)
 
 
-@pytest.mark.parametrize("tree_entries", [2**16, 2**9])
-def test_one_incident_in_a_long_recording_is_learned(monkeypatch, tree_entries):
+@pytest.mark.parametrize(
+    ("entries", "tree_entries"), [(2**21, 2**16), (2**21, 2**9), (2**10, 2**16), (2**11, 2**9)]
+)
+def test_one_incident_in_a_long_recording_is_learned(monkeypatch, entries, tree_entries):
+    monkeypatch.setattr(incidents, "SLOPE_ENTRIES", entries)
     monkeypatch.setitem(training._TREE_ENTRIES, "deviance", tree_entries)
     cpu, delay = np.tile(CPU, 25), 10 * np.tile(ERRATIC, 25) ** 0.5
     cpu[52:58], delay[52:58] = 0.93, 500
     model = fit(*two_services(cpu, delay, 5))
     assert means(model, [0.3, 0.58, 0.93]) == pytest.approx([12, 12, 502], rel=0.2)
+    overall = model.what_if(None, [0.99]).iloc[0]
+    assert overall["mean_ms"] == pytest.approx(2 + delay.mean(), rel=0.03)
+    assert overall["p99_ms"] < 40
 
 
 def test_the_tail_widens_only_where_few_intervals_were_as_busy():

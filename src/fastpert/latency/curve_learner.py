@@ -113,9 +113,9 @@ class CurveLearner:
             "cat_l2": 0,
         }
 
-    def compile(self, booster: Any, rounds: int) -> tuple[Curves, Floats]:
-        """Return the curves, and each row's slowdown under them."""
-        rows, sensors, columns = self.rows, self.sensors, len(self.sensors.load)
+    def compile(self, booster: Any, rounds: int, rows: Rows) -> tuple[Curves, Floats]:
+        """Return the curves, with a mean of 1 over some rows, and each row's slowdown."""
+        sensors, columns = self.sensors, len(self.sensors.load)
         service = np.repeat(rows.side_service, columns, axis=1)
         column = np.tile(np.arange(columns), rows.cell.shape[1])
         measured = (service >= 0) & ~np.isnan(sensors.mean[service, column])
@@ -133,9 +133,8 @@ class CurveLearner:
         values = np.exp(logs - logs[:, KNOTS // 2, None])
         first_curve = offsets_of(np.bincount(kind, minlength=rows.kinds))
         queue, knee = self._beyond(kind, feature, service, column) * values[:, 0]
-        return self._normalised(
-            Curves(first_curve, service, column, values, queue, np.ones(rows.kinds), knee), feature
-        )
+        curves = Curves(first_curve, service, column, values, queue, np.ones(rows.kinds), knee)
+        return self._normalised(curves, feature, rows)
 
     def _beyond(self, kind: Ints, feature: Ints, service: Ints, column: Ints) -> Floats:
         """Return each curve's `queue` and `knee`, which only utilisation has."""
@@ -174,8 +173,8 @@ class CurveLearner:
             logs[curves] = scores.reshape(-1, KNOTS)
         return logs
 
-    def _normalised(self, curves: Curves, feature: Ints) -> tuple[Curves, Floats]:
-        rows, columns = self.rows, len(self.sensors.load)
+    def _normalised(self, curves: Curves, feature: Ints, rows: Rows) -> tuple[Curves, Floats]:
+        columns = len(self.sensors.load)
         slowdown, mean = np.ones(len(rows)), np.ones(len(feature))
         curve_of = np.full((rows.kinds, rows.cell.shape[1] * columns), -1)
         curve_of[np.repeat(np.arange(rows.kinds), np.diff(curves.first_curve)), feature] = (

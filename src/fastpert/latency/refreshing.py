@@ -8,12 +8,12 @@ import pandas as pd
 from fastpert._arrays import split_by
 from fastpert.latency.backlog import without_backlogs
 from fastpert.latency.fitted import Fitted
+from fastpert.latency.incidents import learned_part
 from fastpert.latency.recency import recency
-from fastpert.latency.rows import make_rows, metric_sources, thinned
+from fastpert.latency.rows import make_rows, metric_sources
 from fastpert.latency.shortfall import with_shortfall
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import Met, blend, describe
-from fastpert.latency.training import SLOPE_ENTRIES
 from fastpert.tables.metrics import Metrics
 
 
@@ -24,7 +24,7 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
         pd.concat([known, summary.kinds[~summary.kinds.index.isin(known.index)]])
     )
     weight = recency(summary, None)
-    learned = thinned(summary, SLOPE_ENTRIES)
+    learned, unfavoured = learned_part(summary, metrics, method)
     rows = make_rows(learned, metrics, method, metric_sources(summary, metrics, method))
     response, old = np.ones(len(rows)), np.flatnonzero(rows.kind < len(known))
     for mine in split_by(rows.interval[old] // 64, len(rows.times) // 64 + 1):
@@ -37,7 +37,8 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
             readings = fitted.read(metrics, services, rows.times[times])
             response[mine] = fitted.responses(kinds, services, readings)[kind, time]
     usual = np.append(fitted.usual, summary.usual[len(known) :])
-    new = describe(summary, weight, Met.of(learned, rows, response, usual, weight, method))
+    met = Met.of(learned, rows, response, usual, weight * unfavoured, method)
+    new = describe(summary, weight, met)
     # The memory stays as long as it was: new requests push out their own weight of old ones.
     share = new.apis["weight"].sum() / fitted.traffic.apis["weight"].sum()
     traffic = blend(fitted.traffic, new, 1.0 if method.half_life is None else float(np.exp(-share)))

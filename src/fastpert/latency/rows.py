@@ -1,6 +1,6 @@
 """The rows that LightGBM sees: one per kind of task and metric interval."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -60,6 +60,10 @@ class Rows:
         """Average one value per row over each kind's tasks."""
         sums = [np.bincount(self.kind, v, self.kinds) for v in (self.count * values, self.count)]
         return ratio(sums[0], sums[1], otherwise)
+
+    def weighted(self, weight: pd.Series) -> "Rows":
+        """Return the rows with each interval's counts multiplied by its weight."""
+        return replace(self, count=self.count * weight.loc[self.times].to_numpy()[self.interval])
 
     def log_delay(self, usual: Floats) -> Floats:
         """Return log delays. Up to half of a coarse clock's are 0, so they get a floor."""

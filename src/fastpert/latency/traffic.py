@@ -1,6 +1,6 @@
 """What each API's requests consist of, with the slowdown that they met divided out."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,7 @@ class Met:
 
     learned: Summary
     rows: Rows
+    weight: pd.Series  # Of each interval, within that part.
     response: Floats
     floor: Floats
     stalled: Floats
@@ -92,12 +93,10 @@ class Met:
         if method.loss == "squared":
             if (response <= 0).any():
                 response = np.maximum(response, _LEAST_SLOWDOWN)
-            return cls(learned, rows, response, np.zeros(rows.kinds), np.zeros(len(rows)))
+            return cls(learned, rows, weight, response, np.zeros(rows.kinds), np.zeros(len(rows)))
         # Judged against recent times, a release that slowed a task for good is no stall.
-        count = rows.count * weight.loc[rows.times].to_numpy()[rows.interval]
-        return cls(
-            learned, rows, response, *find_stalls(replace(rows, count=count), response, usual)
-        )
+        stalls = find_stalls(rows.weighted(weight), response, usual)
+        return cls(learned, rows, weight, response, *stalls)
 
     @property
     def slowdown(self) -> Floats:
@@ -126,7 +125,7 @@ def describe(
     recent = weight.loc[groups["interval"]].to_numpy()
     by_api = summing(groups["api"].array.codes, len(names), recent)
     count, delay, path_count, path_delay = (by_api @ matrix for matrix in summary.matrices)
-    mean_slowdown = _mean_slowdown(met, weight)
+    mean_slowdown = _mean_slowdown(met)
 
     def relieved(matrix: sparse.csr_array) -> sparse.csr_array:
         mean = values_at(mean_slowdown, entry_rows(matrix), matrix.indices)
@@ -149,7 +148,8 @@ def describe(
     row = met.rows.find(frame["interval"].to_numpy(), tasks.sizes, tasks.kind)
     conditions = (np.append(met.response, 1)[row], np.append(met.stalled, 0)[row])
     chance = (
-        frame["weight"].to_numpy() * weight.reindex(frame["interval"], method="nearest").to_numpy()
+        frame["weight"].to_numpy()
+        * met.weight.reindex(frame["interval"], method="nearest").to_numpy()
     )
     drawn = _draw(tasks, conditions, frame["api"].array.codes, chance, len(names), most_draws)
     return Traffic(
@@ -202,14 +202,14 @@ def blend(old: Traffic, new: Traffic, decay: float) -> Traffic:
     return Traffic(apis, count, work, path_count, path_work, shapes=shapes, floor=floor, **drawn)
 
 
-def _mean_slowdown(met: Met, weight: pd.Series) -> sparse.csr_array:
+def _mean_slowdown(met: Met) -> sparse.csr_array:
     """Return APIs by kinds. Dividing total delay by this leaves the fitted mean without bias."""
     groups, count = met.learned.groups, met.learned.count
     interval = groups["interval"].to_numpy()
     by_api = summing(
         groups["api"].array.codes,
         len(groups["api"].cat.categories),
-        weight.loc[interval].to_numpy(),
+        met.weight.loc[interval].to_numpy(),
     )
     slowdown = met.slowdown[met.rows.of_entries(count, interval)]
     total = by_api @ with_data(count, count.data * slowdown)

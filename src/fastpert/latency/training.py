@@ -10,6 +10,7 @@ from fastpert.latency.calibration import Calibration
 from fastpert.latency.curve_learner import CurveLearner
 from fastpert.latency.curves import Curves
 from fastpert.latency.fitted import Fitted
+from fastpert.latency.incidents import learned_part
 from fastpert.latency.losses import make_loss
 from fastpert.latency.method import Method
 from fastpert.latency.recency import best_half_life, recency
@@ -21,8 +22,7 @@ from fastpert.latency.traffic import MOST_REPLAYED, Met, describe
 from fastpert.latency.trees import TreeLearner, Trees
 from fastpert.tables.metrics import STALE_STEPS, Metrics
 
-# Entries of (group, kind) that slopes are fitted on, and that trees are grown on.
-SLOPE_ENTRIES = 2**21
+# Entries of (group, kind) that trees are grown on.
 _TREE_ENTRIES = {"deviance": 2**16, "squared": 2**17}
 
 
@@ -33,7 +33,8 @@ class Training:
         self, summary: Summary, later: Summary | None, metrics: Metrics, method: Method, bar: Any
     ) -> None:
         self.summary, self.metrics, self.method = summary, metrics, method
-        self.learned, self.usual = thinned(summary, SLOPE_ENTRIES), summary.usual
+        self.learned, self.unfavoured = learned_part(summary, metrics, method)
+        self.usual = summary.usual
         self.sources = metric_sources(summary, metrics, method)
         self.rows = make_rows(self.learned, metrics, method, self.sources)
         self.sensors = Sensors.of(self.rows, method, metrics.usual_step)
@@ -62,11 +63,12 @@ class Training:
         """Return the uncalibrated model with so many of the trees, and whether it found drift."""
         summary, metrics, method, rows = self.summary, self.metrics, self.method, self.rows
         booster = None if self.boosting is None else self.boosting.booster
-        compiled, response = self.learner.compile(booster, rounds)
+        compiled, response = self.learner.compile(booster, rounds, rows.weighted(self.unfavoured))
 
         def weighted(half_life: float | None) -> tuple[pd.Series, Met]:
             weight = recency(summary, half_life)
-            return weight, Met.of(self.learned, rows, response, self.usual, weight, method)
+            fair = weight * self.unfavoured
+            return weight, Met.of(self.learned, rows, response, self.usual, fair, method)
 
         weight, met = weighted(None if isinstance(method.half_life, str) else method.half_life)
         found = method.half_life == "auto" and best_half_life(self.learned, rows, met.slowdown)

@@ -65,7 +65,7 @@ class TreeLearner:
     def __init__(
         self, rows: Rows, kinds: pd.DataFrame, sensors: Sensors, usual: Floats, method: Method
     ) -> None:
-        self.rows, self.usual, self.unusual = rows, usual, rows.times[:0]
+        self.usual, self.unusual = usual, rows.times[:0]
         self.load = np.tile(sensors.load, rows.cell.shape[1])
         # A custom objective starts from 0 unless told otherwise.
         self.mean = float(np.average(rows.delay, weights=rows.count))
@@ -92,8 +92,8 @@ class TreeLearner:
             "cat_l2": 0,
         }
 
-    def compile(self, booster: Any, rounds: int) -> tuple[Trees, Floats]:
+    def compile(self, booster: Any, rounds: int, rows: Rows) -> tuple[Trees, Floats]:
         """Return the trees, and each row's slowdown under them."""
         text = booster.model_to_string(rounds) if booster is not None and rounds else ""
-        trees = Trees(text, self.static, self.rows.side_service, self.mean, self.usual)
-        return trees, trees.delays(self.features(self.rows), 1) / self.usual[self.rows.kind]
+        trees = Trees(text, self.static, rows.side_service, self.mean, self.usual)
+        return trees, trees.delays(self.features(rows), 1) / self.usual[rows.kind]
