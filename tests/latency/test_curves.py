@@ -110,7 +110,7 @@ def test_one_incident_in_a_long_recording_is_learned(monkeypatch, entries, tree_
     monkeypatch.setattr(incidents, "SLOPE_ENTRIES", entries)
     monkeypatch.setitem(training._TREE_ENTRIES, "deviance", tree_entries)
     cpu, delay = np.tile(CPU, 25), 10 * np.tile(ERRATIC, 25) ** 0.5
-    cpu[52:58], delay[52:58] = 0.93, 500
+    cpu[252:258], delay[252:258] = 0.93, 500
     model = fit(*two_services(cpu, delay, 5))
     assert means(model, [0.3, 0.58, 0.93]) == pytest.approx([12, 12, 502], rel=0.2)
     overall = model.what_if(None, [0.99]).iloc[0]
