@@ -83,6 +83,15 @@ def test_scaling_the_wrong_end_of_a_call_promises_little(busy):
     assert right < 0.07 * peak
 
 
+def test_an_unnamed_service_s_incidents_raise_the_mean_but_not_the_median():
+    busy = np.arange(200) % 25 == 5
+    out = np.where(busy, 500, 10) * ERRATIC**0.2
+    model = fit(*one_call(CPU[::-1], np.where(busy, 0.9, CPU), out, np.ones(200)))
+    answer = model.what_if({"web": 0.35}, [0.5]).iloc[0]
+    assert answer["mean_ms"] == pytest.approx(1 + out.mean(), rel=0.15)
+    assert answer["p50_ms"] == pytest.approx(1 + np.median(out), rel=0.15)
+
+
 def test_a_call_queues_at_the_callee_and_its_answer_at_the_caller():
     delays = (ms * np.random.default_rng(ms).lognormal(0, 0.8, 200) for ms in (20, 1))
     spans, metrics = one_call(CPU[::-1] / 20, CPU / 20, *delays)

@@ -117,7 +117,7 @@ class Target:
 
     def _read(self, readings: Floats, levels: Floats) -> Floats:
         view = self.view
-        return view.read_levels(view.distribution(readings, view.responses(readings)), levels)[:, 0]
+        return view.read_levels(view.distribution(readings), levels)[:, 0]
 
     def usage(self, choices: Ints) -> tuple[Floats, Floats]:
         """Return, for each row of choices, latency over the limit, and a smoothed copy of that."""

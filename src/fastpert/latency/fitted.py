@@ -158,18 +158,20 @@ class View:
         seen: Any = sum(summing(side, len(self.services)) for side in self._sides.T)
         return sparse.csr_array(self.replay.count @ seen.T).sorted_indices()
 
-    def responses(self, readings: Floats) -> Floats:
-        """Return kinds by states: the slowdown of ordinary time."""
-        return self.fitted.responses(self.kinds, self.services, readings)
-
     def slowdowns(self, readings: Floats, factors: Floats | None = None) -> Floats:
-        """Return kinds by states: the slowdown of the mean."""
-        return self.slowdowns_of(self.responses(readings), factors)
-
-    def slowdowns_of(self, responses: Floats, factors: Floats | None) -> Floats:
-        """Return the same from responses."""
-        slowdowns = with_stalls(responses, self.fitted.traffic.floor[self.kinds, None])
+        """Return kinds by states, for the mean."""
+        slowdowns = self.fitted.slowdowns(self.kinds, self.services, readings)
         return slowdowns if factors is None else slowdowns * factors
+
+    def responses(self, readings: Floats) -> Floats:
+        """Return kinds by states, for the replay.
+
+        A missing reading is taken at its median. Its mean slowdown, which rare incidents can
+        double, would slow every request down.
+        """
+        median = self.fitted.sensors.median[self.services, :, None]
+        readings = np.where(np.isnan(readings), median, readings)
+        return self.fitted.responses(self.kinds, self.services, readings)
 
     def missing(self, readings: Floats) -> Bools:
         """Return services by states: had metrics in training, and now lacks those that matter."""
@@ -180,15 +182,13 @@ class View:
         entirely = expected.any(axis=1) & (lacking == expected).all(axis=1)
         return entirely | lacking[:, sensors.main] if sensors.main >= 0 else entirely
 
-    def distribution(
-        self, readings: Floats, responses: Floats, factors: Floats | None = None
-    ) -> Floats:
+    def distribution(self, readings: Floats, factors: Floats | None = None) -> Floats:
         """Return states by APIs by sorted draws of latency."""
         read = np.pad(~np.isnan(readings).all(axis=1), ((0, 1), (0, 0)))
         # Kinds without a reading replay as recorded, and so keep the variety of training's states.
         # Those that never had metrics met no slowdown, so either way is the same for them.
         as_recorded = ~read[self._sides].any(axis=1) & self._measured[:, None]
-        latencies = self.replayed(responses, factors, as_recorded)
+        latencies = self.replayed(self.responses(readings), factors, as_recorded)
         if self.fitted.calibration.reshapes:
             if factors is None and not as_recorded.any():
                 usual = self.usual

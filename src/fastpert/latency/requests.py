@@ -30,7 +30,7 @@ class Chunk:
 
     def distribution(self) -> Floats:
         """Return states by APIs by sorted draws of latency."""
-        return self.view.distribution(self.readings, self.view.responses(self.readings))
+        return self.view.distribution(self.readings)
 
 
 def check_traces(traces: object) -> Traces:

@@ -83,8 +83,7 @@ def _columns(
 ) -> dict[str, Any]:
     """Return each column as states by APIs."""
     readings = stated[view.fitted.sensors.source[view.services]]
-    responses = view.responses(readings)
-    columns: dict[str, Any] = {"mean_ms": view.replay.mean(view.slowdowns_of(responses, factors)).T}
+    columns: dict[str, Any] = {"mean_ms": view.replay.mean(view.slowdowns(readings, factors)).T}
     share, thin = view.fitted.sensors.evidence(view.services, readings)
     least = np.ones((len(view.apis), readings.shape[2]))
     np.minimum.at(
@@ -92,7 +91,7 @@ def _columns(
     )
     size = np.maximum(view.size * least.T, 1)
     if len(quantiles) or limit is not None:
-        distribution = view.distribution(readings, responses, factors)
+        distribution = view.distribution(readings, factors)
         levels = view.levels(quantiles)
         for suffix, at in (("ms", levels), ("upper_ms", upper_level(levels, size[:, :, None]))):
             values = view.read_levels(distribution, at)
