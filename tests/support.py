@@ -10,6 +10,9 @@ import fastpert as fp
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
 T0 = pd.Timestamp("2024-03-01 12:00", tz="UTC")
+_RNG = np.random.default_rng(0)
+CPU = _RNG.uniform(0.1, 0.6, 200)  # Of each minute, and noise on its delay.
+ERRATIC = _RNG.lognormal(-0.18, 0.6, 200)
 
 
 def span_table(*rows, trace="t"):

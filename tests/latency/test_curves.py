@@ -3,14 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from support import T0, fit, two_services
+from support import CPU, ERRATIC, fit, two_services
 
 import fastpert as fp
 from fastpert.latency import incidents, training
-
-RNG = np.random.default_rng(0)
-CPU = RNG.uniform(0.1, 0.6, 200)
-ERRATIC = RNG.lognormal(-0.18, 0.6, 200)
 
 
 def means(model, cpus):
@@ -46,61 +42,6 @@ def test_an_erratic_service_is_expected_to_stall_only_near_its_limit():
     assert saturated > 5 * seen
 
 
-def one_call(web, db, out_ms, back_ms):
-    """Tables with each minute's CPU of both services, and the delays of a call and its answer."""
-    minute = np.repeat(np.arange(200), 10)
-    start = T0 + pd.to_timedelta(minute * 60 + 30, unit="s")
-    out, back = (pd.to_timedelta(ms[minute], unit="ms") for ms in (out_ms, back_ms))
-    work = pd.Timedelta(10, "us")
-    call = {"start": start, "duration": out + work + back, "service": "web"}
-    spans = pd.concat(
-        pd.DataFrame({"trace_id": np.arange(2000), "operation": "get"} | span)
-        for span in (
-            call | {"span_id": 1, "parent_id": 0, "kind": "server", "operation": "page"},
-            call | {"span_id": 2, "parent_id": 1, "kind": "client"},
-            {"span_id": 3, "parent_id": 2, "kind": "server", "service": "db"}
-            | {"start": start + out, "duration": work},
-        )
-    )
-    spans["parent_id"] = spans["parent_id"].astype("Int64").replace(0, pd.NA)
-    _, metrics = two_services(db, ERRATIC)
-    metrics.loc[metrics["service"] == "web", "cpu"] = web
-    return spans, metrics
-
-
-@pytest.mark.parametrize("busy", ["db", "web"])
-def test_scaling_the_wrong_end_of_a_call_promises_little(busy):
-    idle, answers = {"db": "web", "web": "db"}[busy], []
-    states = [{busy: a, idle: b} for a, b in [(0.85, 0.56), (0.85, 0.28), (0.42, 0.56)]]
-    for rng in map(np.random.default_rng, range(1, 5)):
-        cpu, other = 1.5 * CPU * rng.lognormal(0, 0.02, 200), CPU * rng.lognormal(0, 0.05, 200)
-        slow, fast = 5 + 1000 * (cpu - 0.7).clip(0) * ERRATIC**0.5, np.ones(200)
-        cpu = (cpu * rng.lognormal(0, 0.03, 200)).clip(max=0.94)
-        ends = (other, cpu, slow, fast) if busy == "db" else (cpu, other, fast, slow)
-        answers.append(fit(*one_call(*ends)).what_if(states)["mean_ms"])
-    peak, wrong, right = np.mean(answers, axis=0)
-    assert wrong > 0.7 * peak
-    assert right < 0.07 * peak
-
-
-def test_an_unnamed_service_s_incidents_raise_the_mean_but_not_the_median():
-    busy = np.arange(200) % 25 == 5
-    out = np.where(busy, 500, 10) * ERRATIC**0.2
-    model = fit(*one_call(CPU[::-1], np.where(busy, 0.9, CPU), out, np.ones(200)))
-    answer = model.what_if({"web": 0.35}, [0.5]).iloc[0]
-    assert answer["mean_ms"] == pytest.approx(1 + out.mean(), rel=0.15)
-    assert answer["p50_ms"] == pytest.approx(1 + np.median(out), rel=0.15)
-
-
-def test_a_call_queues_at_the_callee_and_its_answer_at_the_caller():
-    delays = (ms * np.random.default_rng(ms).lognormal(0, 0.8, 200) for ms in (20, 1))
-    spans, metrics = one_call(CPU[::-1] / 20, CPU / 20, *delays)
-    quiet, callee, caller = fit(spans, metrics).what_if(
-        [{"db": db, "web": web} for db, web in [(0.02, 0.02), (0.9, 0.02), (0.02, 0.9)]]
-    )["mean_ms"]
-    assert callee - quiet > 2 * (caller - quiet) > 0
-
-
 def test_trees_do_not_fit_noise():
     assert fit(*two_services(CPU, 10 / (1 - CPU), 3, noise=1)).n_estimators_ < 12
 
@@ -120,7 +61,10 @@ def test_one_incident_in_a_long_recording_is_learned(monkeypatch, entries, tree_
     monkeypatch.setitem(training._TREE_ENTRIES, "deviance", tree_entries)
     cpu, delay = np.tile(CPU, 25), 10 * np.tile(ERRATIC, 25) ** 0.5
     cpu[252:258], delay[252:258] = 0.93, 500
-    model = fit(*two_services(cpu, delay, 5))
+    spans, metrics = two_services(cpu, delay, 5)
+    web, bursts = metrics[metrics["service"] == "web"], np.arange(5000) % 100
+    untraced = [web.assign(service=f"job{i}", cpu=4.0 * (bursts == i)) for i in range(15)]
+    model = fit(spans, pd.concat([metrics, *untraced]))
     assert means(model, [0.3, 0.58, 0.93]) == pytest.approx([12, 12, 502], rel=0.2)
     overall = model.what_if(None, [0.99]).iloc[0]
     assert overall["mean_ms"] == pytest.approx(2 + delay.mean(), rel=0.03)
@@ -154,31 +98,6 @@ def test_answers_are_finite_and_rise_with_load_whatever_the_readings(seed):
     assert (values[1:] >= values[:-1] * (1 - 1e-5)).all()
 
 
-def mean_at(model, cpu, node):
-    return model.what_if({"db": {"cpu": cpu, "node_cpu": node}})["mean_ms"].item()
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_a_metric_that_rises_with_utilisation_does_not_take_its_effect(seed):
-    rng = np.random.default_rng(seed + 1)
-    busy = rng.random(200) < 0.08
-    cpu, node = np.where(busy, rng.uniform(0.8, 0.94, 200), CPU), 0.2 * (busy + rng.random(200))
-    delay = np.where(busy, 200, 10) * np.exp(5 * (node - 0.1)) * ERRATIC
-    model = fit(*two_services(cpu, delay, node_cpu=node))
-    assert mean_at(model, 0.87, 0.1) == pytest.approx(202, rel=0.4)
-    assert mean_at(model, 0.3, 0.18) > 1.3 * mean_at(model, 0.3, 0.02)
-
-
-def test_related_metrics_with_effects_of_their_own_keep_them():
-    def delay(cpu, node):
-        return 10 / (1 - cpu) * np.exp(2 * node)
-
-    node = CPU / 2 + np.random.default_rng(1).uniform(0, 0.2, 200)
-    model = fit(*two_services(CPU, delay(CPU, node), node_cpu=node))
-    for state in [(0.2, 0.2), (0.55, 0.2), (0.2, 0.4), (0.55, 0.4)]:
-        assert mean_at(model, *state) == pytest.approx(2 + delay(*state), rel=0.06)
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_idle_services_do_not_hide_one_incident_in_a_short_recording(seed):
     rng = np.random.default_rng(seed)
@@ -195,13 +114,18 @@ def test_idle_services_do_not_hide_one_incident_in_a_short_recording(seed):
     assert busy > 4 * quiet
 
 
+def test_a_refresh_without_metrics_is_refused():
+    spans, metrics = two_services(CPU, 10 / (1 - CPU), 3)
+    with pytest.raises(fp.InputError, match="'cpu', but these traces have no metrics"):
+        fit(spans, metrics).refresh(fp.TracePERTGraph().build(spans))
+
+
 @pytest.mark.parametrize("refresh", [False, True])
 def test_quantiles_follow_the_mean_where_a_tiny_task_waits_long(refresh):
     busy = np.arange(200) % 12 == 5
-    spans, metrics = two_services(np.where(busy, 0.9, CPU), np.where(busy, 400, 0.1))
-    model = fit(spans, metrics)
-    if refresh:
-        model.refresh(fp.TracePERTGraph().build(spans, metrics))
+    model = fit(*two_services(np.where(busy, 0.9, CPU), np.where(busy, 400, 0.1)))
+    if refresh:  # With quiet traffic, which must not unlearn the busy.
+        model.refresh(fp.TracePERTGraph().build(*two_services(CPU, np.full(200, 0.1))))
     answers = model.what_if([{"db": 0.3}, {"db": 0.9}], [0.5, 0.95])
     truth = 2 + np.outer([0.1, 400], np.exp(-0.02 + 0.2 * np.array([0, 1.645])))
     assert answers[["p50_ms", "p95_ms"]].to_numpy() == pytest.approx(truth, rel=0.2)

@@ -180,7 +180,7 @@ class CurveLearner:
         curve_of[np.repeat(np.arange(rows.kinds), np.diff(curves.first_curve)), feature] = (
             np.arange(len(feature))
         )
-        service = rows.cell_service.clip(max=len(self.sensors.services) - 1)
+        service = rows.cell_sensor
         known = np.zeros(len(rows), bool)
         for column in np.unique(curves.column):
             place = locate(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastpert._arrays import Floats, Ints, offsets_of, ranges, ratio
+from fastpert._arrays import Floats, Ints, offsets_of, owners, ranges, ratio
 from fastpert.latency.sensors import KNOTS, Sensors, queueing
 
 _KNEE_FROM = 0.7  # The utilisation from which `Curves.knee` acts.
@@ -64,6 +64,16 @@ class Curves:
             product = np.multiply.reduceat(factors, starts) * self.scale[kinds[has_curves], None]
             result[has_curves] = np.where(unknown, 1, product)
         return result
+
+    def reach(self, side_service: Ints) -> Floats:
+        """Return kinds by sides: how far that service's readings move the kind."""
+        kind, moves = owners(self.first_curve), np.ptp(self.values, axis=1)
+        return np.column_stack(
+            [
+                np.bincount(kind, moves * (self.service == side[kind]), len(side))
+                for side in side_service.T
+            ]
+        )
 
     def at(
         self, curve: Ints, knot: Ints, part: Floats, onward: Floats, queued: Floats, late: Floats

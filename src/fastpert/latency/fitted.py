@@ -73,6 +73,15 @@ class Fitted:
         return services_of(self.kinds, self.sensors.services, self.sensors.source, self.method)
 
     @cached_property
+    def main_service(self) -> Ints:
+        """Of the services that each kind sees, the one whose readings move it most, or -1."""
+        sides = self.side_service
+        measured = np.append(~np.isnan(self.sensors.mean).all(axis=1), False)[sides]
+        reach = 0 if self.curves is None else self.curves.reach(sides)
+        main = sides[np.arange(len(sides)), np.where(measured, reach, -1).argmax(axis=1)]
+        return np.where(measured.any(axis=1) | (self.trees is not None), main, -1)
+
+    @cached_property
     def _views(self) -> dict[bytes, "View"]:
         return {}
 
@@ -145,8 +154,10 @@ class View:
         self.replay = Replay(fitted.traffic, apis, fitted.usual, fitted.method)
         self.kinds = self.replay.kinds
         self.services = fitted.services_seen_by(self.kinds)
-        sides = fitted.side_service[self.kinds]
-        self._sides = np.where(sides < 0, -1, np.searchsorted(self.services, sides))
+        self._sides, self._main = (
+            np.where(service < 0, -1, np.searchsorted(self.services, service))
+            for service in (fitted.side_service[self.kinds], fitted.main_service[self.kinds])
+        )
         totals = fitted.traffic.apis.iloc[apis]
         self.traces = (totals["weight"] ** 2 / totals["square"]).to_numpy()
         self._intervals = totals["intervals"].to_numpy()
@@ -184,10 +195,9 @@ class View:
 
     def distribution(self, readings: Floats, factors: Floats | None = None) -> Floats:
         """Return states by APIs by sorted draws of latency."""
-        read = np.pad(~np.isnan(readings).all(axis=1), ((0, 1), (0, 0)))
-        # Kinds without a reading replay as recorded, and so keep the variety of training's states.
-        # Those that never had metrics met no slowdown, so either way is the same for them.
-        as_recorded = ~read[self._sides].any(axis=1) & self._measured[:, None]
+        # Kinds without their main reading replay as recorded, and so keep the variety of training's
+        # states. Those that never had metrics met no slowdown, so either way is the same for them.
+        as_recorded = np.pad(np.isnan(readings).all(axis=1), ((0, 1), (0, 0)))[self._main]
         latencies = self.replayed(self.responses(readings), factors, as_recorded)
         if self.fitted.calibration.reshapes:
             if factors is None and not as_recorded.any():
@@ -203,11 +213,6 @@ class View:
     ) -> Floats:
         """Return states by APIs by draws, before any correction."""
         return self.replay.latencies(responses, self._usual_responses, factors, as_recorded)
-
-    @cached_property
-    def _measured(self) -> Bools:
-        had = np.append(~np.isnan(self.fitted.sensors.mean[self.services]).all(axis=1), False)
-        return np.asarray(had[self._sides].any(axis=1) | (self.fitted.trees is not None))
 
     @cached_property
     def _usual_responses(self) -> Floats:

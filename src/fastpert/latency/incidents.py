@@ -6,7 +6,7 @@ One incident in weeks may be all that shows what a busy service does.
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Ints, owners, positions_in, ratio
+from fastpert._arrays import Ints, owners, positions_in
 from fastpert.latency.method import Method
 from fastpert.latency.rows import thinned
 from fastpert.latency.sensors import capacity_of, queueing
@@ -15,7 +15,7 @@ from fastpert.tables.metrics import Metrics
 
 SLOPE_ENTRIES = 2**21  # Of (group, kind), that slopes and stalls are fitted on.
 _MOST, _MOST_PER_SERVICE = 128, 12
-_LEAST_RISE = 2  # Of 1 / (1 - u), over that of the service's mean.
+_SPREADS = 2  # Standard deviations above its service's mean, for a reading to be unusual.
 
 
 def learned_part(summary: Summary, metrics: Metrics, method: Method) -> tuple[Summary, pd.Series]:
@@ -24,26 +24,25 @@ def learned_part(summary: Summary, metrics: Metrics, method: Method) -> tuple[Su
     weight = pd.Series(1.0, times)
     if summary.count.nnz <= SLOPE_ENTRIES:
         return summary, weight
-    favoured = _incidents(metrics, method, times)
+    favoured = _incidents(metrics, method, times, summary.kinds["service"])
     learned = thinned(summary, SLOPE_ENTRIES, favoured)
     others = [np.setdiff1d(x, favoured) for x in (learned.groups["interval"], times)]
     weight.loc[favoured] = max(len(others[0]), 1) / max(len(others[1]), 1)
     return learned, weight
 
 
-def _incidents(metrics: Metrics, method: Method, times: Ints) -> Ints:
-    """Return those of the sorted intervals in which a service was far busier than usual."""
+def _incidents(metrics: Metrics, method: Method, times: Ints, traced: pd.Series) -> Ints:
+    """Return those of the sorted intervals in which a traced service was far busier than usual."""
     if method.utilization is None or method.utilization not in metrics.values:
         return times[:0]
-    values = np.nan_to_num(readings := metrics.values[method.utilization])
     service = owners(metrics.first_sample[metrics.first_series])
-    highest = np.zeros(len(metrics.services))
-    np.maximum.at(highest, service, values)
-    capacity = capacity_of(highest, method.utilization)
-    mean = ratio(np.bincount(service, values), np.bincount(service, ~np.isnan(readings)))
-    rise = queueing(values / capacity[service]) / queueing(mean / capacity)[service]
-    at = np.flatnonzero(rise > _LEAST_RISE)
-    at = at[np.argsort(-rise[at], kind="stable")]
+    values = pd.Series(metrics.values[method.utilization])
+    summed = values.groupby(service).agg(["mean", "std", "max"])
+    mean, spread, highest = summed[metrics.services.isin(traced)].reindex(summed.index).to_numpy().T
+    at = np.flatnonzero(values > (mean + _SPREADS * spread)[service])
+    capacity = capacity_of(np.nan_to_num(highest), method.utilization)[service[at]]
+    rise = queueing(values.to_numpy()[at] / capacity) / queueing(mean[service[at]] / capacity)
+    at = at[np.argsort(-rise, kind="stable")]
     interval = metrics.intervals(metrics.time[at], method.join)
     found = pd.DataFrame({"service": service[at], "interval": interval})
     found = found[positions_in(times, interval) >= 0].drop_duplicates()

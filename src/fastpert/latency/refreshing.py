@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fastpert._arrays import split_by
+from fastpert.errors import InputError, listed
 from fastpert.latency.backlog import without_backlogs
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.incidents import learned_part
@@ -20,6 +21,11 @@ from fastpert.tables.metrics import Metrics
 def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
     """Return the model with later traffic added, and its response to the metrics as it was."""
     method, known = fitted.method, fitted.kinds
+    if method.features and not len(metrics.services):
+        raise InputError(
+            f"The model reads {listed(method.features)}, but these traces have no metrics, so "
+            "their busy times would pass for usual ones. Build them with build(spans, metrics)."
+        )
     summary = without_backlogs(summary, metrics, method).with_kinds(
         pd.concat([known, summary.kinds[~summary.kinds.index.isin(known.index)]])
     )
@@ -41,7 +47,8 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
     new = describe(summary, weight, met)
     # The memory stays as long as it was: new requests push out their own weight of old ones.
     share = new.apis["weight"].sum() / fitted.traffic.apis["weight"].sum()
-    traffic = blend(fitted.traffic, new, 1.0 if method.half_life is None else float(np.exp(-share)))
+    decay = 1.0 if method.half_life is None else float(np.exp(-share))
+    traffic = blend(fitted.traffic, new, decay, rows.mean_by_kind(met.slowdown, 1.0))
     return replace(
         fitted,
         traffic=with_shortfall(traffic),

@@ -154,21 +154,22 @@ class Replay:
     def latencies(
         self,
         responses: Floats,
-        usual: Floats,
+        at_median: Floats,
         factors: Floats | None = None,
         as_recorded: Bools | None = None,
     ) -> Floats:
-        """Return states by APIs by draws, from kinds by states, and the `usual` state's responses.
+        """Return states by APIs by draws, from responses to states and to median readings.
 
-        Tasks that are marked `as_recorded` keep whatever conditions they met.
+        Tasks that are marked `as_recorded` keep whatever conditions they met, and change only by
+        as much as a state's response differs from the median's.
         """
         circuit, sinks, relieved, ordinary, stalled, shortfall = self._distribution
         factors = np.ones((len(self.kinds), 1)) if factors is None else factors
-        moved = factors if as_recorded is None else factors * ~as_recorded
-        lengths = relieved @ (moved * responses.clip(0)).astype(np.float32)
+        kept = 0 if as_recorded is None else factors * as_recorded
+        lengths = relieved @ ((factors - kept) * responses.clip(0)).astype(np.float32)
         for matrix, scale in (
-            (shortfall, moved * (responses - usual).clip(0)),
-            (ordinary, factors - moved),
+            (shortfall, factors * (responses - at_median).clip(0)),
+            (ordinary, kept * ratio(responses, at_median, 1.0).clip(0)),
             (stalled, factors),
         ):
             if matrix.nnz and scale.any():

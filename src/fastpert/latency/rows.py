@@ -52,6 +52,11 @@ class Rows:
         return len(self.side_service)
 
     @property
+    def cell_sensor(self) -> Ints:
+        """`cell_service`, safe as an index: the last cell, whose readings are NaN, takes any."""
+        return self.cell_service.clip(max=len(self.services) - 1)
+
+    @property
     def features(self) -> Floats:
         """Each row's readings: its own service's columns, then its callee's."""
         return self.readings[self.cell].reshape(len(self), -1)

@@ -110,7 +110,7 @@ class Sensors:
         One incident may be all that a long recording shows of a busy service, so samples of
         intervals begin with these.
         """
-        service = rows.cell_service.clip(max=len(self.services) - 1)
+        service = rows.cell_sensor
         distance = ratio(np.abs(rows.readings - self.mean[service]), self.spread[service])
         if self.main >= 0:  # An idle service's utilisation can double to no effect.
             usual = self.scaled(service, self.main, self.median[service, self.main])

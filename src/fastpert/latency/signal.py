@@ -12,6 +12,7 @@ _CLEAR_CHANGE = 0.25  # Of its highest: how far a metric must move to count in v
 _LEAST_INTERVALS = 10
 _TESTED_SERVICES, _TESTED_INTERVALS = 64, 512
 _BUSIER = 0.1  # The power to which a side's variance of log 1 / (1 - u) counts in its favour.
+_EXACT = 1e-6  # Variances of log delay below this are all alike.
 
 
 def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed: int) -> Bools:
@@ -91,13 +92,15 @@ def caller_leads(rows: Rows, sensors: Sensors, scaled: Floats, usual: Floats) ->
     delay, merit = rows.log_delay(usual), []
     for cell, busy in zip(rows.cell.T, scaled.T[sensors.main :: len(sensors.load)], strict=True):
         left = delay - mean_of(by_level(rows.kind, rows, sensors, cell), delay)
-        merit.append(ratio(rows.mean_by_kind(busy**2) ** _BUSIER, rows.mean_by_kind(left**2)))
+        merit.append(
+            ratio(rows.mean_by_kind(busy**2) ** _BUSIER, rows.mean_by_kind(left**2) + _EXACT)
+        )
     return both & (merit[0] > merit[1])
 
 
 def by_level(group: Ints, rows: Rows, sensors: Sensors, cell: Ints) -> Ints:
     """Split groups by the utilisation of some cells, in equal steps of their service's range."""
-    service = rows.cell_service.clip(max=len(sensors.services) - 1)
+    service = rows.cell_sensor
     low, high = (sensors.knots[service, sensors.main, end] for end in (0, -1))
     level = ratio(rows.readings[:, sensors.main] - low, high - low) * _LEVELS
     return group * (_LEVELS + 1) + np.nan_to_num(level, nan=_LEVELS).astype(int)[cell]

@@ -19,7 +19,7 @@ _KIND_DOUBT = 0.7  # How far, on those scales, a kind may differ from its servic
 
 def scaled_features(rows: Rows, sensors: Sensors) -> Floats:
     """Return rows' features on the slopes' scales, within the range that `sensors` saw."""
-    service = rows.cell_service.clip(max=len(sensors.services) - 1)
+    service = rows.cell_sensor
     readings = rows.readings.clip(sensors.knots[service, :, 0], sensors.knots[service, :, -1])
     for column in range(readings.shape[1]):
         readings[:, column] = sensors.scaled(service, column, readings[:, column])

@@ -25,7 +25,9 @@ def with_stalls(response: Floats, floor: Floats) -> Floats:
 
 
 def find_stalls(rows: Rows, response: Floats, usual: Floats) -> tuple[Floats, Floats]:
-    """Return the share of each kind's time that went to stalls, and that of each row's."""
+    """Return the share of each kind's time that goes to stalls at response 1, and each row's."""
+    busy = rows.mean_by_kind(response, 1.0)  # Far from 1 if a refresh brings only quiet times.
+    response = response / busy[rows.kind]
     seen, bound = rows.delay / usual[rows.kind], stall_bound(rows.size) * response
     # Stalls inflate the usual delay that they are measured against, so it is found in steps.
     level = whole = rows.mean_by_kind(seen)
@@ -33,4 +35,6 @@ def find_stalls(rows: Rows, response: Floats, usual: Floats) -> tuple[Floats, Fl
         capped = rows.mean_by_kind(np.minimum(seen, bound * level[rows.kind]))
         level = np.maximum(capped, _LEAST_ORDINARY * whole)
     stalled = (seen > bound * level[rows.kind]) * (1 - ratio(response * level[rows.kind], seen))
-    return ratio(rows.mean_by_kind(seen * stalled), whole).clip(max=1 - _LEAST_ORDINARY), stalled
+    in_stalls = rows.mean_by_kind(seen * stalled)
+    floor = ratio(in_stalls, in_stalls + (whole - in_stalls) / busy)
+    return floor.clip(max=1 - _LEAST_ORDINARY), stalled

@@ -164,18 +164,22 @@ def describe(
     )
 
 
-def blend(old: Traffic, new: Traffic, decay: float) -> Traffic:
-    """Add new traffic, whose table of kinds continues the old one's, to old traffic that fades."""
+def blend(old: Traffic, new: Traffic, decay: float, slowdown: Floats) -> Traffic:
+    """Add new traffic, whose table of kinds continues the old one's, to old traffic that fades.
+
+    As in a fit, new tasks bear on their kind's delay by the mean `slowdown` that they met. So a
+    quiet hour doesn't unlearn what a busy service adds.
+    """
     names = old.apis.index.union(new.apis.index)
     # An API that has had no requests since keeps its sums whole, to fade when it gets some.
     fade = np.where(old.apis.index.isin(new.apis.index), decay, 1.0)
     places = [names.get_indexer(part.apis.index) for part in (old, new)]
     into = [summing(places[0], len(names), fade), summing(places[1], len(names))]
     kinds = new.tasks.kinds
-    matrices = (
-        into[0] @ renumbered(before, np.arange(before.shape[1]), len(kinds)) + into[1] @ after
-        for before, after in zip(old.matrices, new.matrices, strict=True)
-    )
+    before = [into[0] @ renumbered(m, np.arange(m.shape[1]), len(kinds)) for m in old.matrices]
+    after = [into[1] @ matrix for matrix in new.matrices]
+    count, work = _pooled(before[:2], after[:2], slowdown)
+    path_count, path_work = _pooled(before[2:], after[2:], slowdown)
     faded = old.apis.assign(square=old.apis["square"] * fade)
     apis = pd.DataFrame(
         into[0] @ faded.to_numpy() + into[1] @ new.apis.to_numpy(), names, new.apis.columns
@@ -195,11 +199,20 @@ def blend(old: Traffic, new: Traffic, decay: float) -> Traffic:
         MOST_REPLAYED,
     )
     shapes = np.union1d(old.shapes, new.shapes)
-    count, work, path_count, path_work = matrices
     in_stalls = new.work.sum(axis=0) * new.floor
     in_stalls[: len(old.floor)] += fade @ old.work * old.floor
     floor = ratio(in_stalls, work.sum(axis=0))
     return Traffic(apis, count, work, path_count, path_work, shapes=shapes, floor=floor, **drawn)
+
+
+def _pooled(
+    old: list[sparse.csr_array], new: list[sparse.csr_array], weight: Floats
+) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """Add two pairs of counts and their work, weighting the new mean work of each kind."""
+    count = old[0] + new[0]
+    at, scale = (entry_rows(count), count.indices), sparse.diags_array(weight)
+    tasks, work = (values_at(a + b @ scale, *at) for a, b in zip(old, new, strict=True))
+    return count, with_data(count, count.data * ratio(work, tasks))
 
 
 def _mean_slowdown(met: Met) -> sparse.csr_array:
