@@ -114,6 +114,15 @@ def test_idle_services_do_not_hide_one_incident_in_a_short_recording(seed):
     assert busy > 4 * quiet
 
 
+def test_stalls_in_a_quiet_refresh_leave_a_busy_service_slow():
+    busy = np.arange(200) % 12 == 5
+    model = fit(*two_services(np.where(busy, 0.9, CPU), np.where(busy, 400, 0.1)))
+    stalled = np.where(np.arange(200) % 20 == 3, 4000, 0.1)
+    model.refresh(fp.TracePERTGraph().build(*two_services(CPU, stalled)))
+    quiet, saturated = means(model, [0.3, 0.9])
+    assert saturated - quiet > 100
+
+
 def test_a_refresh_without_metrics_is_refused():
     spans, metrics = two_services(CPU, 10 / (1 - CPU), 3)
     with pytest.raises(fp.InputError, match="'cpu', but these traces have no metrics"):

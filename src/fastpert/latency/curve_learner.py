@@ -99,6 +99,7 @@ class CurveLearner:
         by_metric = np.select(
             [~self.sensors.load, self.secondary], [_FREE_METRIC_GAIN, _SECONDARY_GAIN], 1
         )
+        # A kind with one service has it in the first place, where it competes with no other.
         gain = np.outer([_SECONDARY_GAIN, 1][-sides:], by_metric).ravel()[self.used]
         return {
             "categorical_feature": list(range(sides)),

@@ -98,9 +98,8 @@ class Replay:
         if paths == "longest":
             delay = usual[column] * (column >= 0)
         else:
-            delay = usual_delays(tasks, self.traffic.met[at], self.traffic.stalled[at]) * (
-                column >= 0
-            )
+            met, stalled = self.traffic.met[at], self.traffic.stalled[at]
+            delay = usual_delays(tasks, met, stalled) * (column >= 0)
             delay, direct = self._raked(delay, api[trace], column.clip(0), share[trace])
         circuit = Circuit.of(tasks, idle_waits=paths != "longest")
         lengths = circuit.lengths(column, len(self.kinds), delay)

@@ -199,9 +199,9 @@ def blend(old: Traffic, new: Traffic, decay: float, slowdown: Floats) -> Traffic
         MOST_REPLAYED,
     )
     shapes = np.union1d(old.shapes, new.shapes)
-    in_stalls = new.work.sum(axis=0) * new.floor
-    in_stalls[: len(old.floor)] += fade @ old.work * old.floor
-    floor = ratio(in_stalls, work.sum(axis=0))
+    spent = before[1].sum(axis=0), after[1].sum(axis=0) * slowdown
+    old_floor = np.pad(old.floor, (0, len(kinds) - len(old.floor)))
+    floor = ratio(spent[0] * old_floor + spent[1] * new.floor, spent[0] + spent[1])
     return Traffic(apis, count, work, path_count, path_work, shapes=shapes, floor=floor, **drawn)
 
 
