@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Floats, Ints, offsets_of, positions_in, ratio, spaced
+from fastpert._arrays import Floats, Ints, offsets_of, owners, positions_in, ratio, spaced
 from fastpert.latency.curves import Curves, locate
 from fastpert.latency.extrapolation import rises, senders
 from fastpert.latency.method import Method
@@ -59,8 +59,7 @@ class CurveLearner:
         self.senders = senders(kinds, rows.side_service)
         share = 0.95 + (_START_SHARE - 0.95) * self.doubt[:, None]
         self.share = np.where(np.tile(main, sides), share, 1) * self.used
-        self.level = np.zeros(rows.kinds)
-        self.level = np.log(rows.mean_by_kind(np.exp(self.start(rows)), 1.0))
+        self.level = np.log(rows.mean_by_kind(np.exp(self._line(rows, centred)), 1.0))
         role = kinds["stage"].to_numpy() + 3 * (kinds["callee"].to_numpy() != "")
         self.spent = np.bincount(rows.kind, rows.count * rows.delay, rows.kinds)
         self.static = np.column_stack([self._categories(), np.log(usual), role])
@@ -75,10 +74,13 @@ class CurveLearner:
     def _centred(self, rows: Rows, scaled: Floats) -> Floats:
         return np.nan_to_num(scaled - self.centre[rows.kind]) * self.used
 
+    def _line(self, rows: Rows, centred: Floats) -> Floats:
+        return (centred * (self.slopes * self.share)[rows.kind]).sum(axis=1)
+
     def start(self, rows: Rows) -> Floats:
         """Return each row's start score."""
         centred = self._centred(rows, scaled_features(rows, self.sensors))
-        return (centred * (self.slopes * self.share)[rows.kind]).sum(axis=1) - self.level[rows.kind]
+        return self._line(rows, centred) - self.level[rows.kind]
 
     def features(self, rows: Rows) -> Floats:
         """Return what the trees see of each row. Of two services, the leading one comes last."""
@@ -178,9 +180,7 @@ class CurveLearner:
         columns = len(self.sensors.load)
         slowdown, mean = np.ones(len(rows)), np.ones(len(feature))
         curve_of = np.full((rows.kinds, rows.cell.shape[1] * columns), -1)
-        curve_of[np.repeat(np.arange(rows.kinds), np.diff(curves.first_curve)), feature] = (
-            np.arange(len(feature))
-        )
+        curve_of[owners(curves.first_curve), feature] = np.arange(len(feature))
         service = rows.cell_sensor
         known = np.zeros(len(rows), bool)
         for column in np.unique(curves.column):
