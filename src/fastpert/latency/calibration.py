@@ -1,25 +1,26 @@
-"""From replayed latencies to quantiles that hold on later data."""
+"""From replayed latencies to quantiles, with the corrections that `calibrating` chose."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import special
 
-from fastpert._arrays import Bools, Floats, Ints, ratio
-from fastpert._sparse import summing
+from fastpert._arrays import Floats, ratio
 
 LEVELS = np.array([0, 0.05, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1])
 CONFIDENCE = 0.95  # Of upper bounds.
-_SCORED = np.array([0.5, 0.75, 0.9, 0.95])
-_KEPT_SPREADS = (1.0, 0.5, 0.2, 0.0)
-_LEAST_SHOCK, _MOST_SHOCK = 0.1, 1.0
-# A curve fits the few intervals that taught its top far better than it will fit the next ones.
-_FEW_INTERVALS = 20
-_CLEARLY_BETTER = 0.995
-_NOISE_WIDTHS = 2  # Standard errors of miscoverage that are put down to chance.
-_LARGEST_SHIFT = 1.5  # In log odds. More miscoverage than that is a change, and no bias.
-_FLOOR = 1e-3  # Milliseconds, for logarithms.
+_FLOOR = 1e-3  # Milliseconds.
 _GOLDEN = (np.sqrt(5) - 1) / 2
+
+
+def log_ms(latency: Floats) -> Floats:
+    """Return the logarithm of latencies, some of which may be 0."""
+    return np.log(np.maximum(latency, _FLOOR))
+
+
+def scattered(count: int) -> Floats:
+    """Return numbers between 0 and 1, of which any run is spread evenly."""
+    return (np.arange(count) + 0.5) * _GOLDEN % 1
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Calibration:
         cohesion: How alike the errors of one interval's requests are, from 0 to 1.
         persistence: How alike the errors of one interval and the next are.
         common: The added delay, as a share of usual latency, that all but a few intervals stayed
-            below. The part above it takes the shock twice.
+            below.
+        rare_shock: Like `shock`, for the part above `common`. Format version 3 has None, for twice
+            the shock.
     """
 
     kept_spread: float = 1.0
@@ -43,18 +46,18 @@ class Calibration:
     cohesion: float = 0.0
     persistence: float = 0.0
     common: float | None = None
+    rare_shock: float | None = None
 
     @property
     def reshapes(self) -> bool:
         """Whether `reshaped` changes anything, and so needs the latencies of usual conditions."""
-        return self.kept_spread < 1 or self.shock > 0
+        return self.kept_spread < 1 or self.shock > 0 or self.common is not None
 
     def reshaped(self, latencies: Floats, usual: Floats) -> Floats:
         """Redistribute the delay that a state adds to usual conditions."""
         size = usual**0.25  # A longer request makes more calls, and waits at each.
         size = ratio(size, size.mean(axis=-1, keepdims=True), 1.0).astype(np.float32)
-        normal = special.ndtri((np.arange(latencies.shape[-1]) + 0.5) * _GOLDEN % 1)
-        shocks = np.exp(self.shock * normal).astype(np.float32)
+        normal = special.ndtri(scattered(latencies.shape[-1])).astype(np.float32)
 
         def shared(delay: Floats) -> Floats:
             mean = delay.mean(axis=-1, keepdims=True)
@@ -62,8 +65,9 @@ class Calibration:
 
         added = shared(np.maximum(latencies - usual, 0))
         if self.common is not None:
-            added += (shocks - 1) * np.maximum(added - self.common * shared(usual), 0)
-        return np.minimum(latencies, usual) + shocks * added
+            more = self.shock if self.rare_shock is None else self.rare_shock - self.shock
+            added += np.expm1(more * normal) * np.maximum(added - self.common * shared(usual), 0)
+        return np.minimum(latencies, usual) + np.exp(self.shock * normal) * added
 
     def effective_size(self, traces: Floats, intervals: Floats) -> Floats:
         """Return how many independent requests some traces are worth."""
@@ -126,111 +130,7 @@ def read_quantiles(ordered: Floats, levels: Floats, traces: Floats, tail: Floats
 
 def tail_index(ordered: Floats, traces: Floats) -> Floats:
     """Return Hill's estimate from each API's slowest twentieth, pulled to 1/4 if traces are few."""
-    slowest = np.log(np.maximum(ordered[:, -max(2, ordered.shape[1] // 20) :], _FLOOR))
+    slowest = log_ms(ordered[:, -max(2, ordered.shape[1] // 20) :])
     index = (slowest - slowest[:, :1]).mean(axis=1, dtype=np.float64).clip(max=0.7)
     doubt = np.exp(-traces / 20)
     return index + doubt * (np.maximum(index, 0.25) - index)
-
-
-@dataclass(frozen=True)
-class Observed:
-    """Requests to check a replay against; `later` marks those that the trees never saw."""
-
-    state: Ints
-    api: Ints
-    latency: Floats
-    weight: Floats
-    later: Bools
-
-
-def calibrate(latencies: Floats, usual: Floats, seen: Observed, intervals: int) -> Calibration:
-    """Choose the corrections, given replays of some of the `intervals`, and of usual conditions.
-
-    Stalls are too rare for the later data alone to show their shape, so all requests choose it.
-    Levels are corrected on the later data only, by as much as they are off beyond chance.
-    """
-    best = _shocked(latencies, usual, seen, intervals)
-    best = replace(best, kept_spread=_kept_spread(latencies, usual, seen, best.shock))
-    rank = _ranks(np.sort(best.reshaped(latencies, usual)), seen)
-    # Ranks are uniform, with a variance of 1/12.
-    best = replace(
-        best,
-        cohesion=min(12 * _shared_variance(rank, seen), 1.0),
-        persistence=_persistence(rank, seen),
-    )
-    weight, rank = seen.weight[seen.later], rank[seen.later]
-    if not len(rank):
-        return best
-    size = best.effective_size(
-        weight.sum() ** 2 / (weight**2).sum(), np.array(len(np.unique(seen.state[seen.later])))
-    )
-    nominal = special.expit(np.linspace(-6, 6, 49))
-    within, weight = rank[:, None] <= nominal, weight / weight.sum()
-    covered = weight @ within
-    # One stalled interval can hold the whole tail, and then shows little about the next period.
-    by_interval = summing(seen.state[seen.later], len(latencies), weight) @ (within - covered)
-    clustered = (by_interval**2).sum(axis=0) * (1 + best.persistence) / (1 - best.persistence)
-    binomial = nominal * (1 - nominal) * (1 / size + 1 / latencies[0].size)
-    noise = _NOISE_WIDTHS * np.sqrt(np.maximum(binomial, clustered))
-    covered -= (covered - nominal).clip(-noise, noise)
-    least, most = (special.expit(special.logit(nominal) + x * _LARGEST_SHIFT) for x in (-1, 1))
-    covered = np.maximum.accumulate(covered.clip(least, most))
-    return replace(best, levels=np.interp(LEVELS, [0, *covered, 1], [0, *nominal, 1]))
-
-
-def _shocked(latencies: Floats, usual: Floats, seen: Observed, intervals: int) -> Calibration:
-    """Return `shock`, from how far whole intervals lie from their replay, and `common`."""
-    centre = np.log(np.maximum(latencies, _FLOOR)).mean(axis=2)[seen.state, seen.api]
-    shock = np.sqrt(_shared_variance(np.log(np.maximum(seen.latency, _FLOOR)) - centre, seen))
-    means, usual_means = latencies.mean(axis=2), usual.mean(axis=2)
-    # Without a response to the metrics, no delay is ever added, and the replay is as recorded.
-    if shock <= _LEAST_SHOCK or means.std(axis=0).sum() <= 0.02 * usual_means.sum():
-        return Calibration()
-    added = ratio(means - usual_means, usual_means).clip(0)[seen.state, seen.api]
-    added = ratio(
-        np.bincount(seen.state, seen.weight * added), np.bincount(seen.state, seen.weight)
-    )
-    common = float(np.quantile(added, max(1 - _FEW_INTERVALS / intervals, 0)))
-    return Calibration(shock=float(min(shock, _MOST_SHOCK)), common=common)
-
-
-def _kept_spread(latencies: Floats, usual: Floats, seen: Observed, shock: float) -> float:
-    """Choose by pinball loss, with a single shock: these requests mostly taught the curves."""
-    scale = ratio(seen.weight, usual[0].mean(axis=1)[seen.api])
-    place = (_SCORED * latencies.shape[2]).astype(int)
-
-    def loss(kept_spread: float) -> float:
-        ordered = np.sort(Calibration(kept_spread, shock).reshaped(latencies, usual))
-        error = seen.latency[:, None] - ordered[:, :, place][seen.state, seen.api]
-        # Divided so, every level's pinball loss is of one size.
-        losses = np.maximum(_SCORED * error, (_SCORED - 1) * error) / np.sqrt(
-            _SCORED * (1 - _SCORED)
-        )
-        return float(scale @ losses.sum(axis=1)) * (_CLEARLY_BETTER if kept_spread == 1 else 1)
-
-    return min(_KEPT_SPREADS, key=loss)
-
-
-def _ranks(ordered: Floats, seen: Observed) -> Floats:
-    """Return each request's level in its replay. Ties, as coarse clocks make, are spread evenly."""
-    below, upto = np.empty(len(seen.api)), np.empty(len(seen.api))
-    for part in np.array_split(np.arange(len(seen.api)), len(seen.api) // 4096 + 1):
-        draws, latency = ordered[seen.state[part], seen.api[part]], seen.latency[part, None]
-        below[part] = (draws < latency * (1 - 1e-5)).sum(axis=1)
-        upto[part] = (draws <= latency * (1 + 1e-5)).sum(axis=1)
-    jitter = (np.arange(len(below)) + 0.5) * _GOLDEN % 1
-    return (below + jitter * (upto - below + 1)) / (ordered.shape[2] + 1)
-
-
-def _shared_variance(values: Floats, seen: Observed) -> float:
-    """Return the covariance between the values of two requests of one interval."""
-    error = (values - np.average(values, weights=seen.weight)) * seen.weight
-    products = (np.bincount(seen.state, error) ** 2).sum() - (error**2).sum()
-    pairs = (np.bincount(seen.state, seen.weight) ** 2).sum() - (seen.weight**2).sum()
-    return max(float(products / pairs), 0.0) if pairs > 1e-9 * (seen.weight**2).sum() else 0.0
-
-
-def _persistence(rank: Floats, seen: Observed) -> float:
-    """Return the correlation between the mean ranks of consecutive intervals."""
-    error = np.bincount(seen.state, (rank - np.average(rank, weights=seen.weight)) * seen.weight)
-    return float(ratio(error[1:] @ error[:-1], error @ error).clip(0, 0.9))

@@ -11,19 +11,21 @@ from fastpert.latency.curves import Curves, locate
 from fastpert.latency.extrapolation import rises, senders
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
-from fastpert.latency.sensors import KNOTS, Sensors
+from fastpert.latency.sensors import KNOTS, Sensors, queueing
 from fastpert.latency.signal import caller_leads, has_signal
 from fastpert.latency.slopes import fit_slopes, scaled_features
 
 # Real services stall at a knee rather than along a queue's curve. Trees that may only rise can't
 # take back a start that is too steep, so they get only part of utilisation's slope, unless it
-# leaves little variance unexplained.
+# leaves little variance unexplained, and none of it where they are throttled.
 _START_SHARE, _GOOD_FIT = 0.15, 0.15
+_THROTTLED = np.log(queueing(np.array(0.8)))
 _LEAF_PENALTY = 0.002
 # A metric that may go either way can also just tell one hour from another.
 _FREE_METRIC_GAIN = 0.05
 # Where two readings mark the same slow intervals, the leading service's utilisation gets the split.
 _SECONDARY_GAIN = 0.2
+_TOP_INTERVALS, _TOP_RANGE = 8, 0.05
 _MOST_TABULATED, _MOST_CATEGORIES = 2**18, 250
 _BINS = 120  # By rank, and as many by value: within LightGBM's 255.
 
@@ -43,6 +45,7 @@ class CurveLearner:
         main = np.arange(columns) == sensors.main
         self.secondary = self.signal & ~main & self.signal[main].any()
         self.edges = [_edges(readings) for readings in rows.readings.T]
+        self.top = _tops(rows, sensors)
         scaled = scaled_features(rows, sensors)
         known = ~np.isnan(scaled)
         self.centre = np.zeros((rows.kinds, sides * columns))
@@ -52,14 +55,17 @@ class CurveLearner:
             )
         self.slopes, noise = self.centre, np.zeros(rows.kinds)
         centred = self._centred(rows, scaled)
-        self.swapped = caller_leads(rows, sensors, centred, usual)
+        # Kinds by features: where the trees see each. Of two services, the leading one comes last.
+        swapped = caller_leads(rows, sensors, centred, usual)[:, None]
+        self.place = (np.arange(sides * columns) + swapped * columns) % max(sides * columns, 1)
         if columns:
             self.slopes, noise = fit_slopes(rows, centred, sensors, usual, self.secondary)
         self.doubt = noise**2 / (noise**2 + _GOOD_FIT**2)
         self.senders = senders(kinds, rows.side_service)
         share = 0.95 + (_START_SHARE - 0.95) * self.doubt[:, None]
         self.share = np.where(np.tile(main, sides), share, 1) * self.used
-        self.level = np.log(rows.mean_by_kind(np.exp(self._line(rows, centred)), 1.0))
+        self.easing = self.doubt[:, None] * np.tile(main, sides)
+        self.level = np.log(rows.mean_by_kind(np.exp(self._line(rows, scaled)), 1.0))
         role = kinds["stage"].to_numpy() + 3 * (kinds["callee"].to_numpy() != "")
         self.spent = np.bincount(rows.kind, rows.count * rows.delay, rows.kinds)
         self.static = np.column_stack([self._categories(), np.log(usual), role])
@@ -74,22 +80,24 @@ class CurveLearner:
     def _centred(self, rows: Rows, scaled: Floats) -> Floats:
         return np.nan_to_num(scaled - self.centre[rows.kind]) * self.used
 
-    def _line(self, rows: Rows, centred: Floats) -> Floats:
+    def _line(self, rows: Rows, scaled: Floats) -> Floats:
+        centred = self._centred(rows, _eased(scaled, self.easing[rows.kind]))
         return (centred * (self.slopes * self.share)[rows.kind]).sum(axis=1)
 
     def start(self, rows: Rows) -> Floats:
         """Return each row's start score."""
-        centred = self._centred(rows, scaled_features(rows, self.sensors))
-        return self._line(rows, centred) - self.level[rows.kind]
+        return self._line(rows, scaled_features(rows, self.sensors)) - self.level[rows.kind]
 
     def features(self, rows: Rows) -> Floats:
-        """Return what the trees see of each row. Of two services, the leading one comes last."""
-        binned = np.column_stack([self._binned(*pair) for pair in enumerate(rows.readings.T)])
-        cell = np.where(self.swapped[rows.kind, None], rows.cell[:, ::-1], rows.cell)
-        features = replace(rows, readings=binned, cell=cell).features
-        return np.hstack([self.static[rows.kind], features[:, self.used]])
+        """Return what the trees see of each row."""
+        service = rows.cell_sensor
+        binned = np.column_stack([self._binned(service, *x) for x in enumerate(rows.readings.T)])
+        features = replace(rows, readings=binned).features
+        features = np.take_along_axis(features, self.place[:, self.used][rows.kind], 1)
+        return np.hstack([self.static[rows.kind], features])
 
-    def _binned(self, column: int, readings: Floats) -> Floats:
+    def _binned(self, service: Ints, column: int, readings: Floats) -> Floats:
+        readings = np.minimum(readings, self.top[service, column])
         return np.searchsorted(self.edges[column], readings) + 0 * readings
 
     def settings(self) -> dict[str, Any] | None:
@@ -129,7 +137,8 @@ class CurveLearner:
         for c in np.unique(column):
             at = column == c
             logs[at] = sensors.scaled(service[at, None], c, knots[at])
-            knots[at] = self._binned(c, knots[at])
+            knots[at] = self._binned(service[at, None], c, knots[at])
+        logs = _eased(logs, self.easing[kind, feature, None])
         logs *= (self.slopes * self.share)[kind, feature, None]
         if booster is not None and rounds:
             logs += self._tabulate(booster, rounds, kind, feature, knots)
@@ -159,8 +168,7 @@ class CurveLearner:
     ) -> Floats:
         """No branch reads two metrics, so moving one at a time finds each curve exactly."""
         logs, static = np.zeros(knots.shape), self.static.shape[1]
-        place = np.cumsum(self.used) - 1
-        feature = (feature + self.swapped[kind] * len(self.signal)) % len(self.used)
+        place = (static + np.cumsum(self.used) - 1)[self.place[kind, feature]]
         curves = np.flatnonzero(self.used[feature])
         # Among very many kinds, those that take least of the time keep only their slopes.
         curves = curves[
@@ -168,7 +176,7 @@ class CurveLearner:
         ]
         table = np.zeros((len(curves), KNOTS, static + self.used.sum()))
         table[:, :, :static] = self.static[kind[curves], None]
-        table[np.arange(len(curves)), :, static + place[feature[curves]]] = knots[curves]
+        table[np.arange(len(curves)), :, place[curves]] = knots[curves]
         if len(curves):
             scores = booster.predict(
                 table.reshape(-1, table.shape[2]), num_iteration=rounds, num_threads=1
@@ -209,6 +217,23 @@ class CurveLearner:
             scale=scale,
         )
         return curves, np.where(known, slowdown * scale[rows.kind], 1)
+
+
+def _eased(scaled: Floats, easing: Floats) -> Floats:
+    return scaled - easing * (scaled - _THROTTLED).clip(0)
+
+
+def _tops(rows: Rows, sensors: Sensors) -> Floats:
+    """Return services by columns: the reading above which trees tell none apart.
+
+    A stall that fell on the highest reading by chance would otherwise get a leaf to itself, and
+    set the curve for everything beyond. An incident that is far from other readings still does.
+    """
+    low, high = sensors.knots[:, :, 0], sensors.knots[:, :, -1]
+    readings = pd.DataFrame(rows.readings)
+    rank = readings.groupby(rows.cell_service).rank(method="first", ascending=False)
+    highest = readings.where(rank <= _TOP_INTERVALS).groupby(rows.cell_service).min()
+    return np.fmax(highest.reindex(range(len(high))).to_numpy(), high - _TOP_RANGE * (high - low))
 
 
 def _edges(readings: Floats) -> Floats:

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastpert._arrays import positions_in, spaced
+from fastpert._arrays import Ints, positions_in, spaced
 from fastpert._kernels import side_by_side
 from fastpert._progress import progress_bar
 from fastpert.latency.backlog import without_backlogs
 from fastpert.latency.boosting import least_rounds
-from fastpert.latency.calibration import Calibration, Observed, calibrate
+from fastpert.latency.calibrating import Observed, calibrate
+from fastpert.latency.calibration import Calibration
 from fastpert.latency.demand import unloaded_services
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.method import Method
@@ -19,6 +20,7 @@ from fastpert.tables.metrics import Metrics
 
 _LEAST_INTERVALS = 8  # With fewer, none can be spared for validation.
 _CHECKED_APIS, _CHECKED_INTERVALS, _CHECKED_DRAWS = 24, 96, 256
+_CHECKED_UNUSUAL = 32
 
 
 def fit_summary(summary: Summary, metrics: Metrics, method: Method, progress: bool) -> Fitted:
@@ -43,16 +45,17 @@ def fit_summary(summary: Summary, metrics: Metrics, method: Method, progress: bo
             lambda: trained(earlier, later, most),
             lambda: trained(summary, None, least_rounds(method)),
         )
+        unusual = whole.learner.unusual
         calibration, (fitted, drifted) = side_by_side(
             lambda: _calibrate(
-                trial.model(rounds, _CHECKED_DRAWS)[0], summary.sample, cut, metrics
+                trial.model(rounds, _CHECKED_DRAWS)[0], summary.sample, cut, metrics, unusual
             ),
             lambda: finished(whole, rounds),
         )
     if drifted:
         # Something changed for good, so the trial's errors are partly those of another time.
         recent = summary.sample.take(np.flatnonzero(summary.sample.frame["interval"] >= cut))
-        calibration = _calibrate(fitted, recent, fitted.until + 1, metrics)
+        calibration = _calibrate(fitted, recent, fitted.until + 1, metrics, unusual)
     return replace(fitted, calibration=calibration)
 
 
@@ -64,8 +67,13 @@ def _first_validated(summary: Summary, share: float) -> int | None:
     return int(requests.index[np.clip(earlier, 2, len(requests) - 1)])
 
 
-def _calibrate(trial: Fitted, sample: Sample, cut: int, metrics: Metrics) -> Calibration:
-    """Check a model on sampled traces, of which it never saw those from the `cut` on."""
+def _calibrate(
+    trial: Fitted, sample: Sample, cut: int, metrics: Metrics, unusual: Ints
+) -> Calibration:
+    """Check a model on sampled traces, of which it never saw those from the `cut` on.
+
+    Evenly spaced intervals would miss a long recording's incidents, so `unusual` ones join them.
+    """
     frame = sample.frame
     code, interval = frame["api"].array.codes, frame["interval"].to_numpy()
     sampled = np.bincount(code[interval < cut], minlength=len(trial.apis))
@@ -76,6 +84,8 @@ def _calibrate(trial: Fitted, sample: Sample, cut: int, metrics: Metrics) -> Cal
         return Calibration()
     halves = (np.unique(interval[interval < cut]), np.unique(interval[interval >= cut]))
     times = np.concatenate([half[spaced(len(half), _CHECKED_INTERVALS)] for half in halves])
+    later = np.isin(interval, times[times >= cut])
+    times = np.union1d(times, unusual[np.isin(unusual, interval)][:_CHECKED_UNUSUAL])
     state, api = positions_in(times, interval), positions_in(apis, code)
     rows = np.flatnonzero((state >= 0) & (api >= 0))
     if not len(rows):
@@ -83,9 +93,5 @@ def _calibrate(trial: Fitted, sample: Sample, cut: int, metrics: Metrics) -> Cal
     view = trial.view(apis)
     latencies = view.replayed(view.responses(trial.read(metrics, view.services, times)))
     weight, latency = (frame[name].to_numpy()[rows] for name in ("weight", "latency"))
-    return calibrate(
-        latencies,
-        view.usual,
-        Observed(state[rows], api[rows], latency, weight, interval[rows] >= cut),
-        sum(map(len, halves)),
-    )
+    seen = Observed(state[rows], api[rows], latency, weight, later[rows])
+    return calibrate(latencies, view.usual, seen)

@@ -85,7 +85,7 @@ class FastPERTRegressor(RegressorMixin, Estimator):
         load: Sequence[str] | None = None,
         paths: str = "critical",
         loss: str = "deviance",
-        task_weight: float = 2.0,
+        task_weight: float = 10.0,
         callee_metrics: bool = True,
         summaries: Sequence[str] = ("mean",),
         join: str = "containing",

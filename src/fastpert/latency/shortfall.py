@@ -15,7 +15,7 @@ from fastpert._sparse import values_at
 from fastpert.latency.summary import own_work
 from fastpert.latency.traffic import Traffic, shares_of
 
-_CHANCE = 0.15  # Of a kind's mean: a sample may fall short of it by this much by chance.
+_CHANCE = 0.04  # Of a kind's mean: a sample may fall short of it by this much by chance.
 _WIDEST = 2  # The factor by which a task's part may differ for its own length.
 
 

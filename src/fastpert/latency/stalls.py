@@ -12,6 +12,7 @@ from fastpert.latency.rows import Rows
 
 _STALL, _CHANCE = 2.5, 3.0
 _LEAST_ORDINARY, _STEPS = 0.01, 8
+_TINY = 1e-9
 
 
 def stall_bound(size: Floats) -> Floats:
@@ -28,7 +29,9 @@ def find_stalls(rows: Rows, response: Floats, usual: Floats) -> tuple[Floats, Fl
     """Return the share of each kind's time that goes to stalls at response 1, and each row's."""
     busy = rows.mean_by_kind(response, 1.0)  # Far from 1 if a refresh brings only quiet times.
     response = response / busy[rows.kind]
-    seen, bound = rows.delay / usual[rows.kind], stall_bound(rows.size) * response
+    # Where load explains most of a slowdown, in logarithms, the rest is how incidents differ.
+    load = response / np.exp(rows.mean_by_kind(np.log(response + _TINY)))[rows.kind]
+    seen, bound = rows.delay / usual[rows.kind], np.maximum(stall_bound(rows.size), load) * response
     # Stalls inflate the usual delay that they are measured against, so it is found in steps.
     level = whole = rows.mean_by_kind(seen)
     for _ in range(_STEPS):
