@@ -123,6 +123,17 @@ def test_stalls_in_a_quiet_refresh_leave_a_busy_service_slow():
     assert saturated - quiet > 100
 
 
+def test_a_quiet_refresh_s_stalls_add_the_same_at_any_load():
+    busy = np.arange(200) % 12 == 5
+    model = fit(*two_services(np.where(busy, 0.9, CPU), np.where(busy, 400, 10)))
+    stalled = np.where(np.arange(200) % 20 == 3, 410, 10)
+    model.refresh(fp.TracePERTGraph().build(*two_services(CPU, stalled)))
+    added = 400 / 20 / (1 + np.exp(-1))  # The old requests fade by e.
+    quiet, saturated = means(model, [0.3, 0.9])
+    assert quiet == pytest.approx(12 + added, rel=0.2)
+    assert saturated - quiet == pytest.approx(390, rel=0.05)
+
+
 def test_a_refresh_without_metrics_is_refused():
     spans, metrics = two_services(CPU, 10 / (1 - CPU), 3)
     with pytest.raises(fp.InputError, match="'cpu', but these traces have no metrics"):

@@ -88,10 +88,16 @@ def _calibrate(
     times = np.union1d(times, unusual[np.isin(unusual, interval)][:_CHECKED_UNUSUAL])
     state, api = positions_in(times, interval), positions_in(apis, code)
     rows = np.flatnonzero((state >= 0) & (api >= 0))
+    view = trial.view(apis)
+    readings = trial.read(metrics, view.services, times)
+    if trial.sensors.main >= 0:
+        # The trial can only guess at a load that came later. The final model has learned it.
+        thin = trial.sensors.evidence(view.services, readings)[1][:, trial.sensors.main]
+        guessed = view.touches @ (thin & (times >= cut)).astype(float) > 0
+        rows = rows[~guessed[api[rows], state[rows]]]
     if not len(rows):
         return Calibration()
-    view = trial.view(apis)
-    latencies = view.replayed(view.responses(trial.read(metrics, view.services, times)))
+    latencies = view.replayed(view.responses(readings))
     weight, latency = (frame[name].to_numpy()[rows] for name in ("weight", "latency"))
     seen = Observed(state[rows], api[rows], latency, weight, later[rows])
     return calibrate(latencies, view.usual, seen)

@@ -12,6 +12,10 @@ _CLEAR_CHANGE = 0.25  # Of its highest: how far a metric must move to count in v
 _LEAST_INTERVALS = 10
 _TESTED_SERVICES, _TESTED_INTERVALS = 64, 512
 _BUSIER = 0.1  # The power to which a side's variance of log 1 / (1 - u) counts in its favour.
+_CHANCE, _OTHER_CHANCE = 0.05, 0.02
+# One slow stretch of a short recording can't be rarer than this, as at the top of a load test. So
+# no more is asked of a service that was far slower than usual just when it was near its limit.
+_NEAR_LIMIT_CHANCE, _NEAR_LIMIT, _FAR_SLOWER = 0.2, 0.65, np.log(2.5)
 _EXACT = 1e-6  # Variances of log delay below this are all alike.
 
 
@@ -59,6 +63,18 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed:
         np.argsort(rng.permutation(runs[-1] + 1)[runs], kind="stable") for _ in range(_SHUFFLES)
     ]
     orders.insert(0, np.arange(shape[1]))
+
+    def slow_near_limit(tested_service: int) -> bool:
+        mine = np.flatnonzero(service[at] == tested_service)
+        if not len(mine):
+            return False
+        slowest = mine[((slowdown[mine] - np.median(slowdown[mine])) * sureness[mine]).argmax()]
+        reading = rows.readings[at[slowest], sensors.main]
+        return bool(
+            slowdown[slowest] - np.median(slowdown[mine]) > _FAR_SLOWER
+            and reading >= _NEAR_LIMIT * sensors.capacity[busiest[tested_service]]
+        )
+
     found = np.zeros(columns, bool)
     for column in sorted(range(columns), key=lambda column: column != sensors.main):
         response, values = standardised(slowdown * sureness), rows.readings[at, column]
@@ -70,10 +86,11 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed:
         agreement = np.array([np.einsum("ts,ts->s", readings[order], response) for order in orders])
         # The fourth power lets one clear service outweigh the noise of many.
         strength = ((agreement.clip(0) if sensors.load[column] else agreement) ** 4).sum(axis=1)
-        found[column] = (strength >= strength[0]).mean() <= (
-            0.05 if column == sensors.main else 0.02
-        )
-        if column == sensors.main and found[column]:
+        chance = (strength >= strength[0]).mean()
+        if column != sensors.main:
+            found[column] = chance <= _OTHER_CHANCE
+        elif chance <= (_NEAR_LIMIT_CHANCE if slow_near_limit(agreement[0].argmax()) else _CHANCE):
+            found[column] = True
             # The others must explain what utilisation leaves, or they would only share its credit.
             slowdown = slowdown - mean_of(by_level(service[at], rows, sensors, at), slowdown)
     return found
