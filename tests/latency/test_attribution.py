@@ -91,3 +91,12 @@ def test_related_metrics_with_effects_of_their_own_keep_them():
     model = fit(*two_services(CPU, delay(CPU, node), node_cpu=node))
     for state in [(0.2, 0.2), (0.55, 0.2), (0.2, 0.4), (0.55, 0.4)]:
         assert mean_at(model, *state) == pytest.approx(2 + delay(*state), rel=0.06)
+
+
+def test_a_cleaner_copy_of_utilisation_does_not_take_its_effect():
+    true = 1.3 * CPU
+    read = true + np.random.default_rng(1).normal(0, 0.04, 200)
+    model = fit(*two_services(read, 10 / (1 - true), rate=1000 * true))
+    scaled_out = {"db": {"cpu": 0.2, "rate": 700}}
+    answers = model.what_if([{"db": 0.7}, scaled_out])["mean_ms"]
+    assert answers.tolist() == pytest.approx([2 + 10 / 0.3, 2 + 10 / 0.8], rel=0.12)

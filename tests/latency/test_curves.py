@@ -149,3 +149,25 @@ def test_quantiles_follow_the_mean_where_a_tiny_task_waits_long(refresh):
     answers = model.what_if([{"db": 0.3}, {"db": 0.9}], [0.5, 0.95])
     truth = 2 + np.outer([0.1, 400], np.exp(-0.02 + 0.2 * np.array([0, 1.645])))
     assert answers[["p50_ms", "p95_ms"]].to_numpy() == pytest.approx(truth, rel=0.2)
+
+
+def test_a_nightly_job_s_harmless_peak_does_not_hide_the_effect_of_load():
+    minute = np.arange(4320)
+    load = 0.4 - 0.3 * np.cos(minute * np.pi / 720)
+    model = fit(*two_services(np.where(minute % 1440 < 30, 1, load), 10 / (1 - load), 5))
+    assert means(model, [0.15, 0.6]) == pytest.approx([13.8, 27], rel=0.1)
+
+
+@pytest.mark.parametrize(("full", "spike"), [(1, 3.1), (100, 160)])
+def test_one_spike_does_not_change_the_unit_of_utilisation(full, spike):
+    spans, metrics = two_services(full * CPU, 10 / (1 - CPU))
+    metrics.loc[300, "cpu"] = spike
+    answer = fit(spans, metrics).what_if({"db": 0.85 * full, "web": 0.3}).iloc[0]
+    assert answer["mean_ms"] == pytest.approx(2 + 10 / 0.15, rel=0.08)
+    assert answer["extrapolated"]
+
+
+def test_one_spike_is_no_evidence_for_the_loads_below_it():
+    model = fit(*two_services(np.where(np.arange(200) == 50, 1.5, CPU), 10 / (1 - CPU)))
+    flags = model.what_if([{"db": u, "web": 0.3} for u in (0.58, 0.7)])["extrapolated"]
+    assert flags.tolist() == [False, True]

@@ -108,3 +108,20 @@ def test_drift_is_reported_and_a_refresh_takes_it_in():
     assert fp.drift_report(fresh, later)["status"].tolist() == ["ok", "ok"]
     assert fresh.what_if({"db": 0.5})["mean_ms"]["web get"] == pytest.approx(42, rel=0.05)
     assert model.apis_ == ["web get"]
+
+
+def test_the_drift_report_shows_failures_that_its_errors_leave_out():
+    spans, metrics = two_services(CPU, 10 / (1 - CPU), 10)
+    model, request = fit(spans, metrics), spans["trace_id"] % 10
+    spans.loc[request == 0, "operation"] = "put"
+    later = fp.TracePERTGraph().build(spans.assign(error=request < 4), metrics)
+    report = fp.drift_report(model, later)
+    assert report["failed"].tolist() == pytest.approx([1 / 3, 1])
+    assert report["requests"].tolist() == [600, 0]
+    assert set(report["status"]) == {"failing"}
+
+
+def test_a_tail_that_has_gone_counts_as_faster():
+    model = fit(*two_services(CPU, 10 / (1 - CPU), noise=0.4))
+    steady = fp.TracePERTGraph().build(*two_services(CPU, 10 / (1 - CPU), noise=0.05))
+    assert fp.drift_report(model, steady)["status"].tolist() == ["faster"]

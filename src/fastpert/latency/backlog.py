@@ -26,11 +26,9 @@ def without_backlogs(summary: Summary, metrics: Metrics, method: Method) -> Summ
     name = method.utilization or ""
     if method.loss == "squared" or name not in metrics.values or not len(metrics.time):
         return summary
-    highest = np.fmax.reduceat(
-        metrics.values[name], metrics.first_sample[metrics.first_series[:-1]]
-    )
-    capacity = capacity_of(np.nan_to_num(highest), name)
-    if not len(saturated := np.flatnonzero(highest >= _SATURATED * capacity)):
+    owner, values = metrics.sample_service, metrics.values[name]
+    capacity = capacity_of(owner, values, len(metrics.services), name)
+    if not len(saturated := np.unique(owner[values >= _SATURATED * capacity[owner]])):
         return summary
     groups, kinds = summary.groups, summary.kinds
     times, interval = np.unique(groups["interval"].to_numpy(), return_inverse=True)

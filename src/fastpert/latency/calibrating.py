@@ -24,13 +24,21 @@ _STALL = 0.9  # In log latency. An interval that is further off counts as being 
 
 @dataclass(frozen=True)
 class Observed:
-    """Requests to check a replay against. `later` marks a fair sample that the trees never saw."""
+    """Requests to check a replay against.
+
+    `later` marks those that the trees never saw, and `fair` those not chosen for their readings.
+    """
 
     state: Ints
     api: Ints
     latency: Floats
     weight: Floats
     later: Bools
+    fair: Bools
+
+    def take(self, rows: Bools) -> "Observed":
+        """Return some of the requests."""
+        return Observed(*(values[rows] for values in vars(self).values()))
 
     def by_interval(self, values: Floats) -> Floats:
         """Average one value per request over each interval that has any."""
@@ -46,6 +54,7 @@ def calibrate(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
     """
     best = _shocked(latencies, usual, seen)
     best = replace(best, kept_spread=_kept_spread(latencies, usual, seen, best.shock))
+    seen = seen.take(seen.fair)
     rank = _ranks(np.sort(best.reshaped(latencies, usual)), seen)
     # Ranks are uniform, with a variance of 1/12.
     best = replace(
@@ -81,7 +90,7 @@ def _shocked(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
     """
     centre, usual_centre = (log_ms(x).mean(axis=2) for x in (latencies, usual))
     error = log_ms(seen.latency) - centre[seen.state, seen.api]
-    overall = np.sqrt(_shared_variance(error, seen))
+    overall = np.sqrt(_shared_variance(error[seen.fair], seen.take(seen.fair)))
     means, usual_means = latencies.mean(axis=2), usual.mean(axis=2)
     if means.std(axis=0).sum() <= 0.02 * usual_means.sum():
         # Without a response to the metrics, delay is only added beyond the readings seen.
@@ -119,9 +128,9 @@ def _busy_shock(error: Floats, share: Floats, busy: Bools, guess: float) -> tupl
     # These factors turn a mean and a median deviation into standard ones.
     spread = 1.25 * off.clip(max=_STALL).sum() / max(len(off) - 1, 1)
     noise, level = (1.48 * np.median(off_quiet)) ** 2, share[busy].mean()
-    measured = max(ratio(np.sqrt(max(spread**2 - noise, 0)), level), _LEAST_SHOCK / 2)
+    measured = max(float(ratio(np.sqrt(max(spread**2 - noise, 0)), level)), _LEAST_SHOCK / 2)
     signal = (max(guess, measured) * level) ** 2
-    return float(measured), float(ratio(signal, signal + noise) ** 2)
+    return measured, float(ratio(signal, signal + noise) ** 2)
 
 
 def _between(guess: float, measured: float, samples: float) -> float:

@@ -9,9 +9,12 @@ from fastpert._quantiles import check_quantiles, quantile_name
 from fastpert.graph.traces import Traces
 from fastpert.latency.evaluation import ALL_APIS, latency_errors, scored_requests
 from fastpert.latency.regressor import FastPERTRegressor
+from fastpert.latency.requests import check_traces
 
 _SURE = 0.999
 _NOTABLE_MISS, _NOTABLE_BIAS, _NOTABLE_CALLS = 0.02, 1.2, 0.05
+_NOTABLE_FAILURES = 0.25
+_EMPTY_TAIL = 0.8  # The part of a tail that may be missing before an API counts as faster.
 
 
 def drift_report(model: FastPERTRegressor, traces: Traces, quantile: float = 0.95) -> pd.DataFrame:
@@ -20,10 +23,24 @@ def drift_report(model: FastPERTRegressor, traces: Traces, quantile: float = 0.9
     Returns:
         `requests`; the shares with a graph not among the sampled training traces (`new_shapes`)
         and with a task never seen (`new_calls`); `mae_ms` and `wape`; `bias`, measured over
-        predicted latency; the quantile's coverage; and a `status`: "new API", "new calls",
-        "slower", "faster" or "ok". `refresh` takes in all four changes.
+        predicted latency; the quantile's coverage; the share that `failed`, which by default the
+        other columns leave out; and a `status`: "failing" if that is over a quarter, "new API",
+        "new calls", "slower", "faster" or "ok". `refresh` takes in all changes but the first.
     """
-    fitted, traces = model._fitted(), scored_requests(model, traces)
+    everything = check_traces(traces).frame
+    everything = everything[everything["sample_weight"] > 0]
+    by_api, weight = everything["api"].astype(object), everything["sample_weight"]
+    failed = (weight * everything["error"]).groupby(by_api).sum() / weight.groupby(by_api).sum()
+    table = _compared(model, scored_requests(model, traces), quantile).reindex(failed.index)
+    table.insert(len(table.columns) - 1, "failed", failed)
+    return table.assign(
+        requests=table["requests"].fillna(0).astype(int),
+        status=table["status"].mask(failed > _NOTABLE_FAILURES, "failing"),
+    ).rename_axis("api")
+
+
+def _compared(model: FastPERTRegressor, traces: Traces, quantile: float) -> pd.DataFrame:
+    fitted = model._fitted()
     tasks, frame = traces.tasks, traces.frame
     level, covers = float(check_quantiles(quantile)[0]), f"{quantile_name(quantile)}_coverage"
     known = frame["api"].isin(fitted.apis).to_numpy()
@@ -66,9 +83,10 @@ def drift_report(model: FastPERTRegressor, traces: Traces, quantile: float = 0.9
             ~table.index.isin(fitted.apis),
             table["new_calls"] > _NOTABLE_CALLS,
             (table[covers] < level - miss) | (table["bias"] > off),
-            table["bias"] < 1 / off,
+            (table[covers] > level + np.maximum(miss, _EMPTY_TAIL * (1 - level)))
+            | (table["bias"] < 1 / off),
         ],
         ["new API", "new calls", "slower", "faster"],
         "ok",
     )
-    return table.rename_axis("api")
+    return table

@@ -14,6 +14,7 @@ from fastpert._sparse import summing
 from fastpert.latency.calibration import Calibration, read_quantiles, tail_index
 from fastpert.latency.curves import Curves
 from fastpert.latency.method import Method
+from fastpert.latency.releases import Release
 from fastpert.latency.replay import Replay
 from fastpert.latency.rows import services_of
 from fastpert.latency.sensors import Sensors
@@ -38,6 +39,7 @@ class Fitted:
         until: The last interval of the training data.
         unloaded: Services whose utilisation didn't follow their request rate.
         queries: Those that made the metric table, if a client did.
+        releases: Those to whose speed earlier requests were scaled.
     """
 
     method: Method
@@ -53,6 +55,7 @@ class Fitted:
     until: int
     unloaded: list[str]
     queries: dict[str, str]
+    releases: tuple[Release, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

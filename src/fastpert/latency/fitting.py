@@ -14,6 +14,7 @@ from fastpert.latency.calibration import Calibration
 from fastpert.latency.demand import unloaded_services
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.method import Method
+from fastpert.latency.releases import up_to_date
 from fastpert.latency.summary import Sample, Summary
 from fastpert.latency.training import Training
 from fastpert.tables.metrics import Metrics
@@ -24,8 +25,17 @@ _CHECKED_UNUSUAL = 32
 
 
 def fit_summary(summary: Summary, metrics: Metrics, method: Method, progress: bool) -> Fitted:
+    """Fit on the requests that met no backlog, at the speed of the latest release."""
+    summary, releases = up_to_date(without_backlogs(summary, metrics, method), metrics, method)
+    return replace(
+        _fit(summary, metrics, method, progress),
+        unloaded=unloaded_services(metrics, method.utilization),
+        releases=releases,
+    )
+
+
+def _fit(summary: Summary, metrics: Metrics, method: Method, progress: bool) -> Fitted:
     """Train on all intervals, beside a trial on the earlier ones that stops and calibrates it."""
-    summary = without_backlogs(summary, metrics, method)
     most, cut = int(method.n_estimators), _first_validated(summary, method.validation_fraction)
     with progress_bar(None, "Fitting", progress, 2 * most) as bar:
 
@@ -34,8 +44,7 @@ def fit_summary(summary: Summary, metrics: Metrics, method: Method, progress: bo
             return training, training.grow(rounds)
 
         def finished(training: Training, rounds: int) -> tuple[Fitted, bool]:
-            fitted, drifted = training.model(training.grow(max(rounds, least_rounds(method))))
-            return replace(fitted, unloaded=unloaded_services(metrics, method.utilization)), drifted
+            return training.model(training.grow(max(rounds, least_rounds(method))))
 
         if cut is None:
             return finished(*trained(summary, None, most))[0]
@@ -84,7 +93,7 @@ def _calibrate(
         return Calibration()
     halves = (np.unique(interval[interval < cut]), np.unique(interval[interval >= cut]))
     times = np.concatenate([half[spaced(len(half), _CHECKED_INTERVALS)] for half in halves])
-    later = np.isin(interval, times[times >= cut])
+    fair = np.isin(interval, times)
     times = np.union1d(times, unusual[np.isin(unusual, interval)][:_CHECKED_UNUSUAL])
     state, api = positions_in(times, interval), positions_in(apis, code)
     rows = np.flatnonzero((state >= 0) & (api >= 0))
@@ -95,9 +104,9 @@ def _calibrate(
         thin = trial.sensors.evidence(view.services, readings)[1][:, trial.sensors.main]
         guessed = view.touches @ (thin & (times >= cut)).astype(float) > 0
         rows = rows[~guessed[api[rows], state[rows]]]
-    if not len(rows):
+    if not fair[rows].any():
         return Calibration()
     latencies = view.replayed(view.responses(readings))
     weight, latency = (frame[name].to_numpy()[rows] for name in ("weight", "latency"))
-    seen = Observed(state[rows], api[rows], latency, weight, later[rows])
+    seen = Observed(state[rows], api[rows], latency, weight, interval[rows] >= cut, fair[rows])
     return calibrate(latencies, view.usual, seen)

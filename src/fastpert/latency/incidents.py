@@ -6,7 +6,7 @@ One incident in weeks may be all that shows what a busy service does.
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Ints, owners, positions_in
+from fastpert._arrays import Ints, positions_in
 from fastpert.latency.method import Method
 from fastpert.latency.rows import thinned
 from fastpert.latency.sensors import capacity_of, queueing
@@ -35,13 +35,12 @@ def _incidents(metrics: Metrics, method: Method, times: Ints, traced: pd.Series)
     """Return those of the sorted intervals in which a traced service was far busier than usual."""
     if method.utilization is None or method.utilization not in metrics.values:
         return times[:0]
-    service = owners(metrics.first_sample[metrics.first_series])
-    values = pd.Series(metrics.values[method.utilization])
-    summed = values.groupby(service).agg(["mean", "std", "max"])
-    mean, spread, highest = summed[metrics.services.isin(traced)].reindex(summed.index).to_numpy().T
+    service, values = metrics.sample_service, metrics.values[method.utilization]
+    summed = pd.Series(values).groupby(service).agg(["mean", "std"])
+    mean, spread = summed[metrics.services.isin(traced)].reindex(summed.index).to_numpy().T
     at = np.flatnonzero(values > (mean + _SPREADS * spread)[service])
-    capacity = capacity_of(np.nan_to_num(highest), method.utilization)[service[at]]
-    rise = queueing(values.to_numpy()[at] / capacity) / queueing(mean[service[at]] / capacity)
+    capacity = capacity_of(service, values, len(mean), method.utilization)[service[at]]
+    rise = queueing(values[at] / capacity) / queueing(mean[service[at]] / capacity)
     at = at[np.argsort(-rise, kind="stable")]
     interval = metrics.intervals(metrics.time[at], method.join)
     found = pd.DataFrame({"service": service[at], "interval": interval})

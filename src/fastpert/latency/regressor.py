@@ -22,6 +22,7 @@ from fastpert.latency.refreshing import refreshed
 from fastpert.latency.requests import check_traces
 from fastpert.latency.states import Slowdown, State
 from fastpert.latency.summary import Summary, counted, merge, summarise
+from fastpert.tables.times import moments
 
 _PAPER: dict[str, Any] = {
     "loss": "squared",
@@ -58,7 +59,8 @@ class FastPERTRegressor(RegressorMixin, Estimator):
         summaries: How metrics are summarised over instances: "mean", "median", "min", "max".
         join: Use the metric interval "containing" a request, or the "previous", finished one.
         half_life: The share of the training requests over which older ones' weight halves. None
-            weighs all alike, and "auto" does so unless the training data drifts.
+            weighs all alike. "auto" does so unless the training data drifts, and first scales
+            the delays from before a release to those since.
         failed: "exclude" fits and scores on successful requests, as fast failures flatter
             latency; "include" uses all.
         n_estimators: The most trees.
@@ -74,6 +76,8 @@ class FastPERTRegressor(RegressorMixin, Estimator):
         services_: The names of their services.
         features_: The metrics chosen.
         n_estimators_: The trees that the model uses.
+        releases_: Lasting changes of speed in the training data: `service`, `operation`, the `time`
+            by which it had changed, and the `factor` by which earlier delays were scaled.
     """
 
     _state = Fitted
@@ -136,6 +140,13 @@ class FastPERTRegressor(RegressorMixin, Estimator):
     @property
     def n_estimators_(self) -> int:
         return self._fitted().rounds
+
+    @property
+    def releases_(self) -> pd.DataFrame:
+        table = pd.DataFrame(
+            self._fitted().releases, columns=["service", "operation", "time", "factor"]
+        )
+        return table.assign(time=moments(table["time"].to_numpy(np.int64)))
 
     def fit(self, X: Traces | TraceShards, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit on traces.

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fastpert._arrays import Floats, Ints, positions_in, ratio, scramble, spaced
+from fastpert._arrays import Bools, Floats, Ints, positions_in, ratio, scramble, spaced
 from fastpert._sparse import entry_rows, summing, values_at
 from fastpert.latency.method import Method
 from fastpert.latency.summary import LEAST_DELAY, Sample, Summary
@@ -69,6 +69,10 @@ class Rows:
     def weighted(self, weight: pd.Series) -> "Rows":
         """Return the rows with each interval's counts multiplied by its weight."""
         return replace(self, count=self.count * weight.loc[self.times].to_numpy()[self.interval])
+
+    def without(self, ignored: Bools) -> "Rows":
+        """Return the rows with the readings of some services and columns missing."""
+        return replace(self, readings=np.where(ignored[self.cell_sensor], np.nan, self.readings))
 
     def log_delay(self, usual: Floats) -> Floats:
         """Return log delays. Up to half of a coarse clock's are 0, so they get a floor."""

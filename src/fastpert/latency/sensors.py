@@ -11,9 +11,12 @@ from fastpert.latency.rows import Rows
 
 KNOTS, _RANK_KNOTS = 16, 6
 LEAST_EVIDENCE = 3  # Distinct traced intervals near a reading.
+NEAR_LIMIT = 0.65  # A utilisation; the highest reading of an unknown unit is above it.
 _BINS = 64
 _LEAST_TRACED = 0.1  # Of the tasks of a service's median interval, for a reading to be a knot.
-_NEAR = 0.1  # Of the range seen, to each side; for utilisation, at least 5 points.
+_NEAR, _NEAR_UTILIZATION = 0.1, 0.05  # To each side: of the range seen, and of the capacity.
+_UNITS = ((1.0, 3), (100.0, 150))  # A capacity, and the highest reading that surely has it.
+_SPIKE, _FEW = 10, 0.005
 _KNEE = 0.9
 _SPREADS = 3  # Slopes act on readings clipped at this many standard deviations.
 
@@ -63,10 +66,8 @@ class Sensors:
         period = rows.times[rows.cell_interval] // step
         distinct = np.append(True, (np.diff(period) != 0) | (np.diff(rows.cell_service) != 0))
         main = method.columns.index(method.utilization) if method.utilization else -1
-        highest = np.zeros(shape[0] + 1)
-        if main >= 0:
-            np.fmax.at(highest, rows.cell_service, rows.readings[:, main])
-        capacity = capacity_of(highest[:-1], method.utilization)
+        busy = rows.readings[:, main] if main >= 0 else np.zeros(len(rows.readings))
+        capacity = capacity_of(rows.cell_service, busy, shape[0], method.utilization)
         tasks = np.bincount(rows.cell.ravel(), rows.count.repeat(rows.cell.shape[1]))
         for column in range(shape[1]):
             cells = np.flatnonzero(~np.isnan(rows.readings[:, column]))
@@ -129,9 +130,7 @@ class Sensors:
         low, high = (self.knots[service, :, end, None] for end in (0, -1))
         near = _NEAR * np.maximum(high - low, np.abs(high))
         if self.main >= 0:
-            near[:, self.main] = np.maximum(
-                _NEAR * (high - low)[:, self.main], 0.05 * self.capacity[service, None]
-            )
+            near[:, self.main] = _NEAR_UTILIZATION * self.capacity[service, None]
         counts = self.intervals[service]
         place = [
             np.nan_to_num(ratio(x - low, high - low) + (x > high))
@@ -179,9 +178,13 @@ def _knots(values: Floats, bent: Floats, bounds: Ints) -> Ints:
     return np.sort(np.hstack([by_rank, nearest, widest, np.minimum(widest + 1, last)]))
 
 
-def capacity_of(highest: Floats, name: str | None) -> Floats:
+def capacity_of(service: Ints, readings: Floats, services: int, name: str | None) -> Floats:
     """Tell shares from percentages; for any other unit, take saturation to be not far off."""
-    top = highest.max(initial=0)
-    if name != "rate" and top <= 150:
-        return np.full(len(highest), 1.0 if top <= 3 else 100.0)
-    return np.where(highest > 0, highest / 0.7, 1.0)
+    highest = np.zeros(services + 1)
+    np.fmax.at(highest, service, readings)
+    top = highest.max()
+    for full, surely in () if name == "rate" else _UNITS:
+        # A few spikes, as at a start, don't change the unit.
+        if top <= surely or (top <= _SPIKE * full and (readings > 1.2 * full).mean() <= _FEW):
+            return np.full(services, full)
+    return np.where(highest > 0, highest / 0.7, 1.0)[:-1]

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from fastpert._arrays import Bools, Floats, Ints, ratio, spaced
+from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
-from fastpert.latency.sensors import Sensors
+from fastpert.latency.sensors import NEAR_LIMIT, Sensors
 
 _SHUFFLES, _RUN, _LEVELS = 199, 4, 8
 _CLEAR_CHANGE = 0.25  # Of its highest: how far a metric must move to count in very few intervals.
@@ -15,7 +16,8 @@ _BUSIER = 0.1  # The power to which a side's variance of log 1 / (1 - u) counts 
 _CHANCE, _OTHER_CHANCE = 0.05, 0.02
 # One slow stretch of a short recording can't be rarer than this, as at the top of a load test. So
 # no more is asked of a service that was far slower than usual just when it was near its limit.
-_NEAR_LIMIT_CHANCE, _NEAR_LIMIT, _FAR_SLOWER = 0.2, 0.65, np.log(2.5)
+_NEAR_LIMIT_CHANCE, _FAR_SLOWER = 0.2, np.log(2.5)
+_ECHO = 0.85  # A correlation.
 _EXACT = 1e-6  # Variances of log delay below this are all alike.
 
 
@@ -72,27 +74,53 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed:
         reading = rows.readings[at[slowest], sensors.main]
         return bool(
             slowdown[slowest] - np.median(slowdown[mine]) > _FAR_SLOWER
-            and reading >= _NEAR_LIMIT * sensors.capacity[busiest[tested_service]]
+            and reading >= NEAR_LIMIT * sensors.capacity[busiest[tested_service]]
         )
 
-    found = np.zeros(columns, bool)
-    for column in sorted(range(columns), key=lambda column: column != sensors.main):
-        response, values = standardised(slowdown * sureness), rows.readings[at, column]
-        if column == sensors.main:
-            # A service counts by how far its queue moved, so that idle ones add little noise.
-            readings = standardised(sensors.scaled(rows.cell_service[at], column, values), 1 / 4)
-        else:
-            readings = standardised(values)
+    def by_chance(readings: Floats, load: bool) -> tuple[float, int]:
+        """Return the share of orders that agree as well, and the service that agrees best."""
+        response = standardised(slowdown * sureness)
         agreement = np.array([np.einsum("ts,ts->s", readings[order], response) for order in orders])
         # The fourth power lets one clear service outweigh the noise of many.
-        strength = ((agreement.clip(0) if sensors.load[column] else agreement) ** 4).sum(axis=1)
-        chance = (strength >= strength[0]).mean()
-        if column != sensors.main:
-            found[column] = chance <= _OTHER_CHANCE
-        elif chance <= (_NEAR_LIMIT_CHANCE if slow_near_limit(agreement[0].argmax()) else _CHANCE):
-            found[column] = True
+        strength = ((agreement.clip(0) if load else agreement) ** 4).sum(axis=1)
+        return (strength >= strength[0]).mean(), agreement[0].argmax()
+
+    found, main = np.zeros(columns, bool), sensors.main
+    if main >= 0:
+        # A service counts by how far its queue moved, so that idle ones add little noise.
+        queue = sensors.scaled(rows.cell_service[at], main, rows.readings[at, main])
+        chance, best = by_chance(standardised(queue, 1 / 4), True)
+        found[main] = chance <= (_NEAR_LIMIT_CHANCE if slow_near_limit(best) else _CHANCE)
+        if not found[main]:  # Harmless peaks, as of a nightly job, can hide the rest.
+            ranks = pd.Series(queue).groupby(service[at]).rank().to_numpy()
+            found[main] = by_chance(standardised(ranks), True)[0] <= 1 / _SHUFFLES
+        if found[main]:
             # The others must explain what utilisation leaves, or they would only share its credit.
             slowdown = slowdown - mean_of(by_level(service[at], rows, sensors, at), slowdown)
+    for column in np.setdiff1d(range(columns), main):
+        readings = standardised(rows.readings[at, column])
+        found[column] = by_chance(readings, sensors.load[column])[0] <= _OTHER_CHANCE
+    return found
+
+
+def echoes(rows: Rows, method: Method) -> Bools:
+    """Return services by columns: marks readings that do little but follow utilisation.
+
+    A cleaner copy, as the request rate often is, would take utilisation's effect. More replicas
+    would then seem to bring no relief.
+    """
+    found = np.zeros((len(rows.services), len(method.columns)), bool)
+    if method.loss == "squared" or method.utilization is None:
+        return found
+    main = method.columns.index(method.utilization)
+    metric = np.arange(len(method.columns)) // len(method.summaries)
+    for column in np.flatnonzero(metric != metric[main]):
+        pair = rows.readings[:, [main, int(column)]]
+        known = ~np.isnan(pair).any(axis=1)
+        service = rows.cell_service[known]
+        x, y = (values - mean_of(service, values) for values in pair[known].T)
+        xy, xx, yy = (np.bincount(service, v, len(found)) for v in (x * y, x * x, y * y))
+        found[:, column] = ratio(xy**2, xx * yy) > _ECHO**2
     return found
 
 

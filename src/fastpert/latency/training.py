@@ -17,6 +17,7 @@ from fastpert.latency.recency import best_half_life, recency
 from fastpert.latency.rows import make_rows, metric_sources, thinned
 from fastpert.latency.sensors import Sensors
 from fastpert.latency.shortfall import with_shortfall
+from fastpert.latency.signal import echoes
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import MOST_REPLAYED, Met, describe
 from fastpert.latency.trees import TreeLearner, Trees
@@ -36,7 +37,9 @@ class Training:
         self.learned, self.unfavoured = learned_part(summary, metrics, method)
         self.usual = summary.usual
         self.sources = metric_sources(summary, metrics, method)
-        self.rows = make_rows(self.learned, metrics, method, self.sources)
+        rows = make_rows(self.learned, metrics, method, self.sources)
+        self.echoes = echoes(rows, method)
+        self.rows = rows.without(self.echoes)
         self.sensors = Sensors.of(self.rows, method, metrics.usual_step)
         kind = CurveLearner if method.loss == "deviance" else TreeLearner
         self.learner = kind(self.rows, summary.kinds, self.sensors, self.usual, method)
@@ -51,7 +54,7 @@ class Training:
     def _problem(self, part: Summary) -> Problem:
         part, rows = thinned(part, _TREE_ENTRIES[self.method.loss], self.learner.unusual), self.rows
         if part is not self.learned:
-            rows = make_rows(part, self.metrics, self.method, self.sources)
+            rows = make_rows(part, self.metrics, self.method, self.sources).without(self.echoes)
         loss = make_loss(part, rows, self.usual, self.method)
         return Problem(self.learner.features(rows), self.learner.start(rows), loss)
 

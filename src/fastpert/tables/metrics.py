@@ -8,7 +8,16 @@ from typing import Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import NO_TIME, NS_PER_SECOND, Floats, Ints, offsets_of, ranges, run_starts
+from fastpert._arrays import (
+    NO_TIME,
+    NS_PER_SECOND,
+    Floats,
+    Ints,
+    offsets_of,
+    owners,
+    ranges,
+    run_starts,
+)
 from fastpert.errors import InputError, listed
 from fastpert.tables.checks import (
     float_column,
@@ -50,6 +59,11 @@ class Metrics:
         rank, stamps = pd.factorize(self.time, sort=True)
         base = np.arange(len(self.step)) * (len(stamps) + 1)
         return stamps, np.repeat(base, np.diff(self.first_sample)) + rank
+
+    @property
+    def sample_service(self) -> Ints:
+        """The position in `services` of each sample."""
+        return owners(self.first_sample[self.first_series])
 
     @property
     def usual_step(self) -> int:
