@@ -103,7 +103,7 @@ def _shocked(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
     )
     guess = max(overall, _LEAST_SHOCK)
     busy = share >= _BUSY * share.max()
-    measured, clarity = _busy_shock(seen.by_interval(error), share, busy, guess)
+    measured, clarity = _busy_shock(error, seen, share, busy, guess)
     shock = _between(guess, measured, clarity * (busy.sum() / 2 - 1))  # Neighbours are alike.
     if max(shock, overall) <= _LEAST_SHOCK:
         return Calibration()
@@ -118,16 +118,21 @@ def _shocked(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
     )
 
 
-def _busy_shock(error: Floats, share: Floats, busy: Bools, guess: float) -> tuple[float, float]:
+def _busy_shock(
+    errors: Floats, seen: Observed, share: Floats, busy: Bools, guess: float
+) -> tuple[float, float]:
     """Return the shock that `busy` intervals show, and how clear of noise it is, from 0 to 1.
 
-    Each interval has its mean `error` in log latency, and the `share` of latency that load adds.
+    Requests have `errors` in log latency, and intervals the `share` of latency that load adds.
     """
+    error, counts = seen.by_interval(errors), np.bincount(seen.state)
+    sampling = ratio(seen.by_interval(errors**2) - error**2, counts[counts > 0] - 1)
     quiet = share <= np.median(share)
     off, off_quiet = (np.abs(error[x] - np.median(error[x])) for x in (busy, quiet))
     # These factors turn a mean and a median deviation into standard ones.
     spread = 1.25 * off.clip(max=_STALL).sum() / max(len(off) - 1, 1)
     noise, level = (1.48 * np.median(off_quiet)) ** 2, share[busy].mean()
+    noise += max(sampling[busy].mean() - sampling[quiet].mean(), 0)
     measured = max(float(ratio(np.sqrt(max(spread**2 - noise, 0)), level)), _LEAST_SHOCK / 2)
     signal = (max(guess, measured) * level) ** 2
     return measured, float(ratio(signal, signal + noise) ** 2)

@@ -16,6 +16,7 @@ from fastpert.latency.fitted import Fitted
 from fastpert.latency.method import Method
 from fastpert.latency.releases import up_to_date
 from fastpert.latency.summary import Sample, Summary
+from fastpert.latency.traffic import MOST_REPLAYED
 from fastpert.latency.training import Training
 from fastpert.tables.metrics import Metrics
 
@@ -55,9 +56,10 @@ def _fit(summary: Summary, metrics: Metrics, method: Method, progress: bool) -> 
             lambda: trained(summary, None, least_rounds(method)),
         )
         unusual = whole.learner.unusual
+        draws = max(_CHECKED_DRAWS, MOST_REPLAYED // summary.groups["api"].nunique())
         calibration, (fitted, drifted) = side_by_side(
             lambda: _calibrate(
-                trial.model(rounds, _CHECKED_DRAWS)[0], summary.sample, cut, metrics, unusual
+                trial.model(rounds, draws)[0], summary.sample, cut, metrics, unusual
             ),
             lambda: finished(whole, rounds),
         )

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fastpert._arrays import Bools, Floats, Ints, owners, ratio, spaced
+from fastpert._arrays import Bools, Floats, Ints, owners, positions_in, ratio, spaced
 from fastpert._sparse import entry_rows, summing, values_at, with_data
 from fastpert.graph.tasks import Tasks
+from fastpert.latency.bursts import LEVELS
 from fastpert.latency.circuit import Circuit
 from fastpert.latency.method import Method
 from fastpert.latency.summary import own_work
@@ -54,6 +55,8 @@ class _Distribution(NamedTuple):
 
     circuit: Circuit
     sinks: Ints
+    bursting: Ints  # The columns of kinds that have bursts in place of `relieved`.
+    bursts: sparse.csr_array  # This one takes their pieces instead.
     relieved: sparse.csr_array  # Ordinary time, with the slowdown that it met divided out.
     ordinary: sparse.csr_array
     stalled: sparse.csr_array
@@ -141,9 +144,25 @@ class Replay:
         circuit, stalled = Circuit.of(tasks), traffic.stalled[at]
         recorded = (tasks.delay * own_work(tasks) * (column >= 0)).astype(np.float32)
         ordinary = recorded * (1 - stalled)
-        delays = (ordinary / traffic.met[at], ordinary, recorded * stalled, traffic.shortfall[at])
+        bursting = np.flatnonzero(np.isin(self.kinds, traffic.bursts.kinds))
+        line = positions_in(traffic.bursts.tasks, np.arange(len(traffic.met))[at])
+        lined = np.flatnonzero((line >= 0) & (column >= 0))
+        slopes = traffic.bursts.slopes[line[lined]]
+        piece = np.searchsorted(bursting, column[lined, None]) * (LEVELS + 1) + np.arange(
+            LEVELS + 1
+        )
+        bursts = sparse.csr_array(
+            (slopes.ravel(), (circuit.segment[lined].repeat(LEVELS + 1), piece.ravel())),
+            (len(circuit.left), len(bursting) * (LEVELS + 1)),
+        )
+        delays = (
+            ordinary / traffic.met[at] * (line < 0),
+            ordinary,
+            recorded * stalled,
+            traffic.shortfall[at],
+        )
         lengths = (circuit.lengths(column, len(self.kinds), delay) for delay in delays)
-        return _Distribution(circuit, circuit.sinks[place], *lengths)
+        return _Distribution(circuit, circuit.sinks[place], bursting, bursts, *lengths)
 
     @property
     def size(self) -> int:
@@ -162,11 +181,18 @@ class Replay:
         Tasks that are marked `as_recorded` keep whatever conditions they met, and change only by
         as much as a state's response differs from the median's.
         """
-        circuit, sinks, relieved, ordinary, stalled, shortfall = self._distribution
+        circuit, sinks, bursting, bursts, relieved, ordinary, stalled, shortfall = (
+            self._distribution
+        )
         factors = np.ones((len(self.kinds), 1)) if factors is None else factors
         kept = 0 if as_recorded is None else factors * as_recorded
         lengths = relieved @ ((factors - kept) * responses.clip(0)).astype(np.float32)
+        pieces = self.traffic.bursts.pieces(self.kinds[bursting], responses[bursting])
         for matrix, scale in (
+            (
+                bursts,
+                np.reshape((factors - kept)[bursting, None] * pieces, (-1, responses.shape[1])),
+            ),
             (shortfall, factors * (responses - at_median).clip(0)),
             (ordinary, kept * ratio(responses, at_median, 1.0).clip(0)),
             (stalled, factors),

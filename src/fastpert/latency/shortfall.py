@@ -12,6 +12,7 @@ import pandas as pd
 
 from fastpert._arrays import ratio
 from fastpert._sparse import values_at
+from fastpert.latency.bursts import find_bursts
 from fastpert.latency.summary import own_work
 from fastpert.latency.traffic import Traffic, shares_of
 
@@ -20,7 +21,10 @@ _WIDEST = 2  # The factor by which a task's part may differ for its own length.
 
 
 def with_shortfall(traffic: Traffic) -> Traffic:
-    """Return the traffic with `shortfall`, shared among each API and kind's shorter tasks."""
+    """Return the traffic with its `bursts` and, for other kinds, the `shortfall`.
+
+    That is shared among each API and kind's shorter tasks.
+    """
     tasks, kinds = traffic.tasks, traffic.count.shape[1]
     api, share = (values.repeat(tasks.sizes) for values in shares_of(traffic.drawn))
     own = np.flatnonzero(own_work(tasks))
@@ -31,10 +35,12 @@ def with_shortfall(traffic: Traffic) -> Traffic:
     mean *= 1 - traffic.floor[at[1]]
     wanted = mean * np.bincount(pair, share)
     gap = wanted - np.bincount(pair, share * relieved)
-    short = np.flatnonzero((gap > _CHANCE * wanted)[pair] & (relieved < mean[pair]))
+    bursts = find_bursts(own, tasks.kind[own], traffic.met[own], relieved, mean[pair], share)
+    scaled = ~np.isin(at[1], bursts.kinds)
+    short = np.flatnonzero((scaled & (gap > _CHANCE * wanted))[pair] & (relieved < mean[pair]))
     pair, share, relieved = pair[short], share[short], relieved[short]
     typical = ratio(np.bincount(pair, share * relieved), np.bincount(pair, share))[pair]
     part = (mean[pair] - relieved) * ratio(relieved, typical, 1.0).clip(1 / _WIDEST, _WIDEST)
     shortfall = np.zeros_like(traffic.met)
     shortfall[own[short]] = part * ratio(gap, np.bincount(pair, share * part, len(gap)))[pair]
-    return replace(traffic, shortfall=shortfall)
+    return replace(traffic, shortfall=shortfall, bursts=bursts)

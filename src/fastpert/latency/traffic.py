@@ -10,6 +10,7 @@ from scipy import sparse
 from fastpert._arrays import Floats, Ints, ratio, split_by
 from fastpert._sparse import entry_rows, renumbered, summing, values_at, with_data
 from fastpert.graph.tasks import Tasks, join_tasks
+from fastpert.latency.bursts import Bursts
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
 from fastpert.latency.stalls import find_stalls, with_stalls
@@ -38,6 +39,7 @@ class Traffic:
         stalled: The share of each task's delay that was a stall.
         floor: The share of each kind's mean that stalls make up, which no metric moves.
         shortfall: What each task takes beyond its scaled delay, per unit of response above usual.
+        bursts: The tasks whose delay follows the response in another way than by scaling.
     """
 
     apis: pd.DataFrame
@@ -52,6 +54,7 @@ class Traffic:
     stalled: Floats = field(default_factory=lambda: np.zeros(0))
     floor: Floats = field(default_factory=lambda: np.zeros(0))
     shortfall: Floats = field(default_factory=lambda: np.zeros(0))
+    bursts: Bursts = field(default_factory=Bursts)
 
     def __post_init__(self) -> None:
         if not len(self.floor):  # Saved in format version 1, which set no stalls apart.
