@@ -12,7 +12,7 @@ from fastpert.latency.extrapolation import rises, senders
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
 from fastpert.latency.sensors import KNOTS, Sensors, queueing
-from fastpert.latency.signal import caller_leads, has_signal
+from fastpert.latency.signal import caller_leads, echoes, has_signal
 from fastpert.latency.slopes import fit_slopes, scaled_features
 
 # Real services stall at a knee rather than along a queue's curve. Trees that may only rise can't
@@ -41,12 +41,12 @@ class CurveLearner:
         unusual = sensors.by_unusualness(rows)
         self.unusual = rows.times[unusual]
         self.signal = has_signal(rows, sensors, usual, unusual, method.random_state)
-        self.used = np.tile(self.signal, sides)
+        self.used, self.echoes = np.tile(self.signal, sides), echoes(rows, method)
         main = np.arange(columns) == sensors.main
         self.secondary = self.signal & ~main & self.signal[main].any()
         self.edges = [_edges(readings) for readings in rows.readings.T]
         self.top = _tops(rows, sensors)
-        scaled = scaled_features(rows, sensors)
+        scaled = self._scaled(rows)
         known = ~np.isnan(scaled)
         self.centre = np.zeros((rows.kinds, sides * columns))
         for j in range(sides * columns):
@@ -77,6 +77,9 @@ class CurveLearner:
         named = np.sort(np.argsort(-spent, kind="stable")[:_MOST_CATEGORIES])
         return positions_in(named, sides) + 1
 
+    def _scaled(self, rows: Rows) -> Floats:
+        return scaled_features(rows.without(self.echoes), self.sensors)
+
     def _centred(self, rows: Rows, scaled: Floats) -> Floats:
         return np.nan_to_num(scaled - self.centre[rows.kind]) * self.used
 
@@ -86,12 +89,12 @@ class CurveLearner:
 
     def start(self, rows: Rows) -> Floats:
         """Return each row's start score."""
-        return self._line(rows, scaled_features(rows, self.sensors)) - self.level[rows.kind]
+        return self._line(rows, self._scaled(rows)) - self.level[rows.kind]
 
     def features(self, rows: Rows) -> Floats:
         """Return what the trees see of each row."""
-        service = rows.cell_sensor
-        binned = np.column_stack([self._binned(service, *x) for x in enumerate(rows.readings.T)])
+        service, readings = rows.cell_sensor, rows.without(self.echoes).readings
+        binned = np.column_stack([self._binned(service, *x) for x in enumerate(readings.T)])
         features = replace(rows, readings=binned).features
         features = np.take_along_axis(features, self.place[:, self.used][rows.kind], 1)
         return np.hstack([self.static[rows.kind], features])
@@ -129,7 +132,7 @@ class CurveLearner:
         sensors, columns = self.sensors, len(self.sensors.load)
         service = np.repeat(rows.side_service, columns, axis=1)
         column = np.tile(np.arange(columns), rows.cell.shape[1])
-        measured = (service >= 0) & ~np.isnan(sensors.mean[service, column])
+        measured = (service >= 0) & ~(np.isnan(sensors.mean) | self.echoes)[service, column]
         seen = np.bincount(rows.kind, minlength=rows.kinds)[:, None] > 0
         kind, feature = np.nonzero(measured & seen & (self.used | (column == sensors.main)))
         service, column = service[kind, feature], column[feature]

@@ -22,8 +22,9 @@ from fastpert.tables.metrics import Metrics
 
 _ENTRIES, _MOST_KINDS, _MOST_RELEASES = 2**18, 256, 3
 _LEAST_PART = 0.03  # Of some API's latency, for a kind to be searched for a release.
-_LEAST_INTERVALS, _LEAST_SHARE = 30, 0.08  # On each side of a release.
+_LEAST_INTERVALS, _LEAST_SHARE = 90, 0.08  # On each side. In fewer, noise passes for a release.
 _LEAST_MATCHED = 15  # Of those, at utilisations that the other side had too.
+_LEAST_JUMPED, _JUMPED_SHARE = 8, 0.02  # Those next to it, which must show most of the step.
 _LEAST_STEP = np.log(1.25)
 _SURE = 13  # Five standard errors of a difference of medians, in median deviations.
 _LONGEST = 10  # Times a kind's median. Time beyond that is a stall or a wait, and stays as it is.
@@ -130,11 +131,10 @@ def _step(delay: Floats, busy: Floats, first: int, must_jump: bool) -> float:
     step, spread = new - old, np.median(np.abs(left - np.where(after, new, old))[near])
     if (np.abs(since - old) < abs(step) / 3).any():
         return 0
-    # A slow drift makes no jump, and neither does a step in the readings alone.
-    count = least // 4 if must_jump else count
-    jump = (
-        np.median(delay[first:][:count]) - np.median(delay[:first][-count:]) if must_jump else step
-    )
+    jump = step
+    if must_jump:  # A slow drift makes no jump, and neither does a step in the readings alone.
+        count = max(_LEAST_JUMPED, int(_JUMPED_SHARE * size))
+        jump = np.median(delay[first:][:count]) - np.median(delay[:first][-count:])
     needed = max(2 / 3 * abs(step), _SURE * spread / np.sqrt(count))
     return step if abs(step) > _LEAST_STEP and jump * np.sign(step) > needed else 0
 

@@ -110,7 +110,7 @@ def echoes(rows: Rows, method: Method) -> Bools:
     would then seem to bring no relief.
     """
     found = np.zeros((len(rows.services), len(method.columns)), bool)
-    if method.loss == "squared" or method.utilization is None:
+    if method.utilization is None:
         return found
     main = method.columns.index(method.utilization)
     metric = np.arange(len(method.columns)) // len(method.summaries)

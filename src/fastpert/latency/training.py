@@ -17,7 +17,6 @@ from fastpert.latency.recency import best_half_life, recency
 from fastpert.latency.rows import make_rows, metric_sources, thinned
 from fastpert.latency.sensors import Sensors
 from fastpert.latency.shortfall import with_shortfall
-from fastpert.latency.signal import echoes
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import MOST_REPLAYED, Met, describe
 from fastpert.latency.trees import TreeLearner, Trees
@@ -37,9 +36,7 @@ class Training:
         self.learned, self.unfavoured = learned_part(summary, metrics, method)
         self.usual = summary.usual
         self.sources = metric_sources(summary, metrics, method)
-        rows = make_rows(self.learned, metrics, method, self.sources)
-        self.echoes = echoes(rows, method)
-        self.rows = rows.without(self.echoes)
+        self.rows = make_rows(self.learned, metrics, method, self.sources)
         self.sensors = Sensors.of(self.rows, method, metrics.usual_step)
         kind = CurveLearner if method.loss == "deviance" else TreeLearner
         self.learner = kind(self.rows, summary.kinds, self.sensors, self.usual, method)
@@ -54,7 +51,7 @@ class Training:
     def _problem(self, part: Summary) -> Problem:
         part, rows = thinned(part, _TREE_ENTRIES[self.method.loss], self.learner.unusual), self.rows
         if part is not self.learned:
-            rows = make_rows(part, self.metrics, self.method, self.sources).without(self.echoes)
+            rows = make_rows(part, self.metrics, self.method, self.sources)
         loss = make_loss(part, rows, self.usual, self.method)
         return Problem(self.learner.features(rows), self.learner.start(rows), loss)
 
