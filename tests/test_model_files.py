@@ -39,7 +39,8 @@ def test_a_saved_or_pickled_model_answers_the_same(make, traces, usual, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [(1, "default"), (1, "paper"), (2, "default"), (3, "default")]
+    ("version", "name"),
+    [(1, "default"), (1, "paper"), (2, "default"), (3, "default"), (4, "default")],
 )
 def test_released_files_still_open(version, name):
     expected = json.loads((ROOT / f"tests/files/v{version}-answers.json").read_text())[name]
@@ -51,7 +52,12 @@ def test_released_files_still_open(version, name):
 
 @pytest.mark.parametrize(
     ("version", "expected"),
-    [(1, [145.894, 173.208]), (2, [90.690, 503.175]), (3, [323.398, 1168.662])],
+    [
+        (1, [145.894, 173.208]),
+        (2, [90.690, 503.175]),
+        (3, [323.398, 1168.662]),
+        (4, [127.056, 770.100]),
+    ],
 )
 def test_released_files_extrapolate_as_they_did(version, expected):
     model = fp.load(ROOT / f"tests/files/v{version}-default.fastpert")
@@ -63,8 +69,9 @@ def test_a_pickle_that_lacks_later_fields_still_answers():
     model = fp.load(ROOT / "tests/files/v1-default.fastpert")
     expected = model.what_if({"db": 0.9})
     del vars(model.fitted_.curves)["knee"]
-    for name in ("stalled", "floor", "shortfall"):
+    for name in ("stalled", "floor", "shortfall", "bursts"):
         del vars(model.fitted_.traffic)[name]
+    del vars(model.fitted_.calibration)["rare_shock"]
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(model)).what_if({"db": 0.9}), expected)
 
 

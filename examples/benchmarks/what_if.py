@@ -29,6 +29,7 @@ def simulated(seed: int) -> dict[str, float]:
         "effect on p95, % off": 100 * error[1],
         "mean, % bias": off[:, :, 0].mean(),
         "p95, % off": np.abs(off[:, :, 1]).mean(),
+        "p95 within 3%, %": 100 * (np.abs(off[:, :, 1]) <= 3).mean(),
         "worst p95, % off": np.abs(off[:, :, 1]).max(),
         "one what_if, ms": 1000 * timed(model.what_if, metrics.tail(40), repeats=20)[1],
     }
