@@ -71,7 +71,6 @@ def test_a_pickle_that_lacks_later_fields_still_answers():
     del vars(model.fitted_.curves)["knee"]
     for name in ("stalled", "floor", "shortfall", "bursts"):
         del vars(model.fitted_.traffic)[name]
-    del vars(model.fitted_.calibration)["rare_shock"]
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(model)).what_if({"db": 0.9}), expected)
 
 

@@ -100,3 +100,12 @@ def test_a_cleaner_copy_of_utilisation_does_not_take_its_effect():
     scaled_out = {"db": {"cpu": 0.2, "rate": 700}}
     answers = model.what_if([{"db": 0.7}, scaled_out])["mean_ms"]
     assert answers.tolist() == pytest.approx([2 + 10 / 0.3, 2 + 10 / 0.8], rel=0.12)
+
+
+def test_a_metric_that_follows_utilisation_keeps_incidents_of_its_own():
+    cpu, full = np.tile(CPU, 4), np.arange(800) % 200 < 2
+    memory = np.where(full, 0.95, 0.2 + 0.8 * cpu)
+    model = fit(*two_services(cpu, np.where(full, 60, 10), 10, memory=memory))
+    assert np.corrcoef(cpu, memory)[0, 1] > 0.85
+    answer = model.what_if({"db": {"cpu": 0.35, "memory": 0.95}})["mean_ms"].item()
+    assert answer == pytest.approx(62, rel=0.3)

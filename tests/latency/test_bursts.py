@@ -60,3 +60,26 @@ def test_without_a_state_the_answer_is_the_recorded_one(model):
     recorded = spans["duration"][spans["service"] == "web"] / pd.Timedelta(1, "ms")
     answer = model.what_if(None, [0.5, 0.99]).iloc[0][["p50_ms", "p99_ms"]]
     assert answer.tolist() == pytest.approx(recorded.quantile([0.5, 0.99]).tolist(), rel=0.1)
+
+
+def test_states_that_lack_a_service_are_answered_as_one_at_a_time():
+    spans, metrics = throttled(0)
+    web = spans["service"] == "web"
+    spans.loc[web, "duration"] += pd.to_timedelta(
+        200 * (spans["trace_id"][web] // 30 % 25 == 0), "ms"
+    )
+    model, states = fit(spans, metrics), [{"db": 0.3}, {"db": 0.8}, {"web": 0.3}]
+    assert model.fitted_.calibration.reshapes and len(model.fitted_.traffic.bursts.kinds)
+    singly = [model.what_if(state)["p95_ms"].item() for state in states]
+    assert model.what_if(states)["p95_ms"].tolist() == pytest.approx(singly, rel=1e-4)
+
+
+def test_a_more_variable_api_at_busy_times_leaves_another_s_tail_alone():
+    (item, metrics), (search, _) = (
+        two_services(CPU, 10 / (1 - CPU), 30, noise) for noise in (0.2, 1)
+    )
+    search.loc[search["service"] == "web", "operation"] = "search"
+    searching = item["trace_id"] % 30 < 25 * CPU[item["trace_id"] // 30] ** 2
+    model = fit(pd.concat([item[~searching], search[searching]]), metrics)
+    p95 = model.what_if({"db": 0.75, "web": 0.3}).loc["web get", "p95_ms"]
+    assert p95 == pytest.approx(2 + 40 * np.exp(-0.02 + 0.2 * 1.645), rel=0.1)

@@ -19,7 +19,7 @@ def assert_true_at(model, factor, cpus=(0.25, 0.55)):
 
 
 @pytest.mark.parametrize("factor", [0.5, 2])
-@pytest.mark.parametrize(("cpu", "at"), [(DAILY, 540), (DAILY, 620), (GROWING, 360)])
+@pytest.mark.parametrize(("cpu", "at"), [(DAILY, 540), (DAILY, 470), (GROWING, 360)])
 def test_answers_are_for_the_latest_release(cpu, at, factor):
     memory = np.where(at <= MINUTE, 0.5, 0.4) + NOISE[::-1] / 2
     delay = 10 / (1 - cpu) * np.where(at <= MINUTE, factor, 1)
@@ -54,6 +54,8 @@ def test_an_incident_from_before_a_release_is_still_known_and_as_long():
         (GROWING + 0.35, GROWING > 0.5),
         (DAILY, (MINUTE >= 450) & (MINUTE < 640)),
         (DAILY, MINUTE >= 700),
+        (DAILY, MINUTE >= 610),  # Only quiet times follow, as at night.
+        (0.3 + NOISE, MINUTE % 360 >= 240),
     ],
 )
 def test_a_cliff_or_a_slow_stretch_is_no_release(cpu, slow):
@@ -62,6 +64,15 @@ def test_a_cliff_or_a_slow_stretch_is_no_release(cpu, slow):
 
 def test_a_slow_drift_is_no_release():
     assert fit(*two_services(DAILY, 10 * 30 ** (MINUTE / 720), 15)).releases_.empty
+
+
+def test_a_new_cache_is_not_taken_for_a_faster_query():
+    spans, metrics = two_services(DAILY, 10 / (1 - DAILY), 30)
+    hit = (spans["trace_id"] >= 30 * 360) & (spans["trace_id"] % 10 < 7)
+    spans.loc[hit, "duration"] = pd.to_timedelta(
+        np.where(spans["service"] == "db", 1, 3)[hit], "ms"
+    )
+    assert fit(spans, metrics).releases_.empty
 
 
 def test_a_new_mix_of_apis_is_no_release():

@@ -6,13 +6,15 @@ instead keeps its rank, and takes the delay that this rank had at each level of 
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
-from fastpert._arrays import Floats, Ints, ratio, split_by
+from fastpert._arrays import Bools, Floats, Ints, ratio, split_by
 
-LEVELS = 5
-_MOST_KINDS = 64
+_LEVELS, _MOST_GROUPS = 5, 128
+_PIECES = _LEVELS + 1
 # Per level. The shape of a few incidents says little about the next one's.
 _LEAST_TASKS, _LEAST_READINGS = 50, 20
 _LEAST_RISE, _LEAST_WIDENING, _SURE = 1.15, 0.1, 4
@@ -24,44 +26,63 @@ class Bursts:
     """Each listed task's delay as a broken line in its kind's response, from 0 at 0.
 
     Attributes:
-        kinds: Sorted.
-        knots: For each of those, the responses at which the pieces begin.
+        kinds, knots: Of each group, which is one API's tasks of one kind: the kind, and the
+            responses at which its pieces begin.
         tasks: Sorted positions among the traffic's tasks.
-        slopes: For each of those, its milliseconds per unit of response in each piece.
+        group, slopes: Of each of those: its group, and its milliseconds per unit of each piece.
     """
 
     kinds: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
-    knots: Floats = field(default_factory=lambda: np.zeros((0, LEVELS + 1)))
+    knots: Floats = field(default_factory=lambda: np.zeros((0, _PIECES)))
     tasks: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
-    slopes: Floats = field(default_factory=lambda: np.zeros((0, LEVELS + 1), np.float32))
+    group: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    slopes: Floats = field(default_factory=lambda: np.zeros((0, _PIECES), np.float32))
 
-    def pieces(self, kinds: Ints, responses: Floats) -> Floats:
-        """Return how far responses (some of `kinds` by states) reach into each piece."""
-        knots = self.knots[np.searchsorted(self.kinds, kinds), :, None]
-        return (responses[:, None] - knots).clip(0, np.diff(knots, axis=1, append=np.inf))
+    def lengths(self, listed: Ints, segment: Ints, segments: int) -> tuple[Ints, sparse.csr_array]:
+        """Return some listed tasks' groups, and the matrix from their `pieces` to segments."""
+        groups, place = np.unique(self.group[listed], return_inverse=True)
+        columns = place[:, None] * _PIECES + np.arange(_PIECES)
+        entries = (self.slopes[listed].ravel(), (segment.repeat(_PIECES), columns.ravel()))
+        return groups, sparse.csr_array(entries, (segments, len(groups) * _PIECES))
+
+    def pieces(self, groups: Ints, responses: Floats, factors: Floats) -> Floats:
+        """Return how far responses reach into each piece, times factors; both groups by states."""
+        knots = self.knots[groups, :, None]
+        reach = (responses[:, None] - knots).clip(0, np.diff(knots, axis=1, append=np.inf))
+        reach = reach * factors[:, None]
+        return reach.reshape(-1, reach.shape[2])
 
 
 def find_bursts(
-    position: Ints, kind: Ints, met: Floats, relieved: Floats, mean: Floats, weight: Floats
-) -> Bursts:
-    """Find the kinds whose delays spread out under load, among some of the traffic's tasks.
+    position: Ints,
+    pair: Ints,
+    kind: Ints,
+    mean: Floats,
+    met: Floats,
+    relieved: Floats,
+    weight: Floats,
+) -> tuple[Bursts, Bools]:
+    """Find and mark the pairs of an API and a kind whose delays spread out under load.
 
-    `relieved` is a task's ordinary delay over the response that it `met`, and `mean` what that is
-    on average for its API and kind.
+    `kind` and `mean` run over pairs, and the rest over some of the traffic's tasks. `relieved` is
+    an ordinary delay over the response that it `met`, and `mean` what that is in all the traffic.
     """
-    relative, spent = ratio(relieved, mean), np.bincount(kind, weight * mean)
-    by_kind, found = split_by(kind, len(spent)), []
-    for k in np.sort(np.argsort(-spent, kind="stable")[:_MOST_KINDS]):
-        at = by_kind[k]
+    by_pair, marked = split_by(pair, len(kind)), np.zeros(len(kind), bool)
+    spent, found = mean * np.bincount(pair, weight, len(kind)), list[tuple[Any, ...]]()
+    for i in np.argsort(-spent, kind="stable")[:_MOST_GROUPS]:
+        at = by_pair[i]
         levels = _levels(met[at]) if len(at) >= 2 * _LEAST_TASKS else []
-        if len(levels) > 1 and _spreads_out(*(relative[at[levels[i]]] for i in (0, -1))):
-            knots, slopes = _lines(levels, met[at], relative[at], weight[at])
-            found.append(([k], [knots], position[at], slopes * mean[at, None]))
+        if levels and spreads_out(*(relieved[at[levels[end]]] for end in (0, -1))):
+            knots, slopes = _lines(levels, met[at], relieved[at], weight[at], mean[i])
+            found.append(([kind[i]], [knots], position[at], np.full(len(at), len(found)), slopes))
+            marked[i] = True
     if not found:
-        return Bursts()
-    kinds, knots, tasks, slopes = map(np.concatenate, zip(*found, strict=True))
+        return Bursts(), marked
+    kinds, knots, tasks, group, slopes = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(tasks)
-    return Bursts(kinds, knots, tasks[order], slopes[order].astype(np.float32))
+    return Bursts(
+        kinds, knots, tasks[order], group[order], slopes[order].astype(np.float32)
+    ), marked
 
 
 def _levels(met: Floats) -> list[Ints]:
@@ -69,7 +90,7 @@ def _levels(met: Floats) -> list[Ints]:
     middle, top = np.quantile(met, [0.5, 0.995])
     if top < _LEAST_RISE * middle:
         return []
-    edges = np.linspace(middle, top, LEVELS)[:-1]
+    edges = np.linspace(middle, top, _LEVELS)[:-1]
     level = np.searchsorted(edges, met)
     readings = np.bincount(np.searchsorted(edges, np.unique(met)))
     enough = (np.bincount(level) >= _LEAST_TASKS) & (readings >= _LEAST_READINGS)
@@ -79,25 +100,25 @@ def _levels(met: Floats) -> list[Ints]:
     return split_by(np.searchsorted(filled, level, "right"), len(filled) + 1)
 
 
-def _spreads_out(quiet: Floats, busy: Floats) -> bool:
-    """Compare how far the geometric mean lies below the mean."""
-    shares = [ratio(x, x.mean()).clip(_SHORTEST) for x in (quiet, busy)]
+def spreads_out(first: Floats, second: Floats) -> bool:
+    """Say whether the second delays' geometric mean lies clearly further below their mean."""
+    shares = [ratio(x, x.mean()).clip(_SHORTEST) for x in (first, second)]
     terms = [x - 1 - np.log(x) for x in shares]
     noise = np.sqrt(sum(x.var() / len(x) for x in terms))
     return bool(terms[1].mean() - terms[0].mean() > max(_LEAST_WIDENING, _SURE * noise))
 
 
 def _lines(
-    levels: list[Ints], met: Floats, relative: Floats, weight: Floats
+    levels: list[Ints], met: Floats, relieved: Floats, weight: Floats, mean: float
 ) -> tuple[Floats, Floats]:
-    """Return one kind's knots, and its tasks' slopes relative to their mean."""
-    levels = [at[np.argsort(relative[at], kind="stable")] for at in levels]
+    """Return one group's knots, and its tasks' slopes."""
+    levels = [at[np.argsort(relieved[at], kind="stable")] for at in levels]
     rank = np.empty(len(met))
     for at in levels:
         rank[at] = (weight[at].cumsum() - weight[at] / 2) / weight[at].sum()
-    levels += levels[-1:] * (LEVELS - len(levels))
+    levels += levels[-1:] * (_LEVELS - len(levels))
     knots = np.array([0, *(np.average(met[at], weights=weight[at]) for at in levels)])
-    delays = np.column_stack([np.interp(rank, rank[at], relative[at]) for at in levels]) * knots[1:]
+    delays = np.column_stack([np.interp(rank, rank[at], relieved[at]) for at in levels]) * knots[1:]
     delays = np.maximum.accumulate(delays, axis=1)
-    beyond = ratio(delays[:, -1], np.average(delays[:, -1], weights=weight))
+    beyond = mean * ratio(delays[:, -1], np.average(delays[:, -1], weights=weight))
     return knots, np.column_stack([ratio(np.diff(delays, prepend=0), np.diff(knots)), beyond])

@@ -12,9 +12,9 @@ from fastpert.latency.fitted import Fitted
 from fastpert.latency.incidents import learned_part
 from fastpert.latency.recency import recency
 from fastpert.latency.rows import make_rows, metric_sources
-from fastpert.latency.shortfall import with_shortfall
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import Met, blend, describe
+from fastpert.latency.waits import with_waits
 from fastpert.tables.metrics import Metrics
 
 
@@ -51,7 +51,7 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
     traffic = blend(fitted.traffic, new, decay, rows.mean_by_kind(met.slowdown, 1.0))
     return replace(
         fitted,
-        traffic=with_shortfall(traffic),
+        traffic=with_waits(traffic),
         until=max(fitted.until, int(rows.times[-1])),
         usual=usual,
     )

@@ -14,8 +14,9 @@ from scipy import linalg, sparse
 
 from fastpert._arrays import Floats, ratio, split_by
 from fastpert._sparse import entry_rows, summing, values_at, with_data
+from fastpert.latency.bursts import spreads_out
 from fastpert.latency.method import Method
-from fastpert.latency.rows import make_rows, metric_sources, thinned
+from fastpert.latency.rows import Rows, make_rows, metric_sources, thinned
 from fastpert.latency.sensors import NEAR_LIMIT, capacity_of, queueing
 from fastpert.latency.summary import LEAST_DELAY, Sample, Summary
 from fastpert.tables.metrics import Metrics
@@ -23,6 +24,8 @@ from fastpert.tables.metrics import Metrics
 _ENTRIES, _MOST_KINDS, _MOST_RELEASES = 2**18, 256, 3
 _LEAST_PART = 0.03  # Of some API's latency, for a kind to be searched for a release.
 _LEAST_INTERVALS, _LEAST_SHARE = 90, 0.08  # On each side. In fewer, noise passes for a release.
+_LEAST_LASTED = 0.15  # Of the intervals. A shorter stretch may be an outage.
+_BLOCK = 30  # Intervals.
 _LEAST_MATCHED = 15  # Of those, at utilisations that the other side had too.
 _LEAST_JUMPED, _JUMPED_SHARE = 8, 0.02  # Those next to it, which must show most of the step.
 _LEAST_STEP = np.log(1.25)
@@ -86,7 +89,26 @@ def _find(summary: Summary, metrics: Metrics, method: Method) -> pd.DataFrame:
         first = int(np.searchsorted(when[by_kind[kind]], time))
         if kind not in found and (step := _step(*series[kind], first, False)):
             found[kind] = (time, np.exp(step))
-    return pd.DataFrame(found.values(), list(found), ["interval", "factor"])
+    releases = pd.DataFrame(found.values(), list(found), ["interval", "factor"])
+    return releases[_keep_shape(releases, summary.sample, rows)] if found else releases
+
+
+def _keep_shape(releases: pd.DataFrame, sample: Sample, rows: Rows) -> list[bool]:
+    """Mark releases that only scaled delays. Others, as of a cache, are left to `recency`."""
+    tasks = sample.tasks
+    row = rows.find(sample.frame["interval"].to_numpy(), tasks.sizes, tasks.kind)
+    by_release = split_by(
+        np.where(row < 0, -1, releases.index.get_indexer(tasks.kind)), len(releases)
+    )
+    kept = []
+    for at, time in zip(by_release, releases["interval"], strict=True):
+        relative = ratio(tasks.delay[at], rows.delay[row[at]])
+        after = rows.times[rows.interval[row[at]]] >= time
+        old, new = relative[~after], relative[after]
+        kept.append(
+            not (len(old) and len(new) and (spreads_out(old, new) or spreads_out(new, old)))
+        )
+    return kept
 
 
 def _without_stalls(delay: Floats) -> Floats:
@@ -111,11 +133,14 @@ def _place(delay: Floats, busy: Floats) -> int:
 def _step(delay: Floats, busy: Floats, first: int, must_jump: bool) -> float:
     """Return by how much log delays step at a place, at equal utilisation; 0 unless it is clear."""
     size = len(delay)
-    if min(first, size - first) < (least := max(_LEAST_INTERVALS, int(_LEAST_SHARE * size))):
+    least = max(_LEAST_INTERVALS, int(_LEAST_SHARE * size))
+    if min(first, size - first) < least or size - first < _LEAST_LASTED * size:
         return 0
     delay, terms = _without_stalls(delay), _terms(busy)
     after = np.arange(size) >= first
     low, high = np.stack([np.quantile(x, [0.02, 0.98], 0) for x in np.split(busy, [first])], 1)
+    if (high[1] < np.quantile(busy[:first], 0.85, 0)).any():
+        return 0  # Only quiet times have come since, and a night or a weekend has its own speed.
     # Near its limit, a service may be slow for its load alone, however abruptly.
     matched = ((busy >= low.max(0)) & (busy <= high.min(0)) & (busy < NEAR_LIMIT)).all(axis=1)
     # Only the nearest count, since other releases may lie further off.
@@ -126,11 +151,14 @@ def _step(delay: Floats, busy: Floats, first: int, must_jump: bool) -> float:
     slopes = linalg.lstsq(np.column_stack([terms, after])[near], delay[near], 1e-6)[0]
     left = delay - terms @ slopes[:-1]
     old, new = (np.median(left[side]) for side in sides)
-    # It must have lasted, which a slow hour that comes and goes doesn't.
-    since = [np.median(part) for part in np.array_split(left[matched & after], 4)]
     step, spread = new - old, np.median(np.abs(left - np.where(after, new, old))[near])
-    if (np.abs(since - old) < abs(step) / 3).any():
-        return 0
+    # A speed that comes and goes is no release.
+    for side, other in ((after, old), (~after, new)):
+        blocks = np.array_split(
+            left[matched & side], np.clip((matched & side).sum() // _BLOCK, 1, 32)
+        )
+        if any(abs(np.median(block) - other) < abs(step) / 3 for block in blocks):
+            return 0
     jump = step
     if must_jump:  # A slow drift makes no jump, and neither does a step in the readings alone.
         count = max(_LEAST_JUMPED, int(_JUMPED_SHARE * size))

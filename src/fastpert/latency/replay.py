@@ -10,7 +10,6 @@ from scipy import sparse
 from fastpert._arrays import Bools, Floats, Ints, owners, positions_in, ratio, spaced
 from fastpert._sparse import entry_rows, summing, values_at, with_data
 from fastpert.graph.tasks import Tasks
-from fastpert.latency.bursts import LEVELS
 from fastpert.latency.circuit import Circuit
 from fastpert.latency.method import Method
 from fastpert.latency.summary import own_work
@@ -55,7 +54,7 @@ class _Distribution(NamedTuple):
 
     circuit: Circuit
     sinks: Ints
-    bursting: Ints  # The columns of kinds that have bursts in place of `relieved`.
+    bursting: Ints  # The groups that have bursts in place of `relieved`.
     bursts: sparse.csr_array  # This one takes their pieces instead.
     relieved: sparse.csr_array  # Ordinary time, with the slowdown that it met divided out.
     ordinary: sparse.csr_array
@@ -144,19 +143,13 @@ class Replay:
         circuit, stalled = Circuit.of(tasks), traffic.stalled[at]
         recorded = (tasks.delay * own_work(tasks) * (column >= 0)).astype(np.float32)
         ordinary = recorded * (1 - stalled)
-        bursting = np.flatnonzero(np.isin(self.kinds, traffic.bursts.kinds))
-        line = positions_in(traffic.bursts.tasks, np.arange(len(traffic.met))[at])
-        lined = np.flatnonzero((line >= 0) & (column >= 0))
-        slopes = traffic.bursts.slopes[line[lined]]
-        piece = np.searchsorted(bursting, column[lined, None]) * (LEVELS + 1) + np.arange(
-            LEVELS + 1
-        )
-        bursts = sparse.csr_array(
-            (slopes.ravel(), (circuit.segment[lined].repeat(LEVELS + 1), piece.ravel())),
-            (len(circuit.left), len(bursting) * (LEVELS + 1)),
+        listed = positions_in(traffic.bursts.tasks, np.arange(len(traffic.met))[at])
+        mine = (listed >= 0) & (column >= 0)
+        bursting, bursts = traffic.bursts.lengths(
+            listed[mine], circuit.segment[mine], len(circuit.left)
         )
         delays = (
-            ordinary / traffic.met[at] * (line < 0),
+            ordinary / traffic.met[at] * ~mine,
             ordinary,
             recorded * stalled,
             traffic.shortfall[at],
@@ -187,12 +180,10 @@ class Replay:
         factors = np.ones((len(self.kinds), 1)) if factors is None else factors
         kept = 0 if as_recorded is None else factors * as_recorded
         lengths = relieved @ ((factors - kept) * responses.clip(0)).astype(np.float32)
-        pieces = self.traffic.bursts.pieces(self.kinds[bursting], responses[bursting])
+        column = np.searchsorted(self.kinds, self.traffic.bursts.kinds[bursting])
+        pieces = self.traffic.bursts.pieces(bursting, responses[column], (factors - kept)[column])
         for matrix, scale in (
-            (
-                bursts,
-                np.reshape((factors - kept)[bursting, None] * pieces, (-1, responses.shape[1])),
-            ),
+            (bursts, pieces),
             (shortfall, factors * (responses - at_median).clip(0)),
             (ordinary, kept * ratio(responses, at_median, 1.0).clip(0)),
             (stalled, factors),

@@ -7,6 +7,7 @@ from fastpert._arrays import Bools, Floats, Ints, ratio, spaced
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
 from fastpert.latency.sensors import NEAR_LIMIT, Sensors
+from fastpert.tables.metrics import STANDARD
 
 _SHUFFLES, _RUN, _LEVELS = 199, 4, 8
 _CLEAR_CHANGE = 0.25  # Of its highest: how far a metric must move to count in very few intervals.
@@ -107,20 +108,27 @@ def echoes(rows: Rows, method: Method) -> Bools:
     """Return services by columns: marks readings that do little but follow utilisation.
 
     A cleaner copy, as the request rate often is, would take utilisation's effect. More replicas
-    would then seem to bring no relief.
+    would then seem to bring no relief. A metric that the user brought in is always heard.
     """
     found = np.zeros((len(rows.services), len(method.columns)), bool)
     if method.utilization is None:
         return found
     main = method.columns.index(method.utilization)
-    metric = np.arange(len(method.columns)) // len(method.summaries)
-    for column in np.flatnonzero(metric != metric[main]):
+    for column in np.flatnonzero(
+        np.isin(method.columns, list(set(STANDARD) - {method.utilization}))
+    ):
         pair = rows.readings[:, [main, int(column)]]
         known = ~np.isnan(pair).any(axis=1)
         service = rows.cell_service[known]
         x, y = (values - mean_of(service, values) for values in pair[known].T)
         xy, xx, yy = (np.bincount(service, v, len(found)) for v in (x * y, x * x, y * y))
-        found[:, column] = ratio(xy**2, xx * yy) > _ECHO**2
+        left = y - ratio(xy, xx)[service] * x
+        # Far above both its usual and what utilisation implies, it has an incident of its own.
+        own = (left > 4 * np.sqrt(mean_of(service, left**2))) & (
+            y > 2 * np.sqrt(mean_of(service, y**2))
+        )
+        follows = ratio(xy**2, xx * yy) > _ECHO**2
+        found[:, column] = follows & (np.bincount(service, own, len(found)) < 2)
     return found
 
 

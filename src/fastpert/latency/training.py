@@ -16,10 +16,10 @@ from fastpert.latency.method import Method
 from fastpert.latency.recency import best_half_life, recency
 from fastpert.latency.rows import make_rows, metric_sources, thinned
 from fastpert.latency.sensors import Sensors
-from fastpert.latency.shortfall import with_shortfall
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import MOST_REPLAYED, Met, describe
 from fastpert.latency.trees import TreeLearner, Trees
+from fastpert.latency.waits import with_waits
 from fastpert.tables.metrics import STALE_STEPS, Metrics
 
 # Entries of (group, kind) that trees are grown on.
@@ -81,7 +81,7 @@ class Training:
             curves=compiled if isinstance(compiled, Curves) else None,
             trees=compiled if isinstance(compiled, Trees) else None,
             usual=self.usual,
-            traffic=with_shortfall(describe(summary, weight, met, most_draws)),
+            traffic=with_waits(describe(summary, weight, met, most_draws)),
             calibration=Calibration(),
             rounds=rounds,
             max_age=int(np.median(ages)) if len(ages) else STALE_STEPS * metrics.usual_step,

@@ -20,7 +20,7 @@ _CHANCE = 0.04  # Of a kind's mean: a sample may fall short of it by this much b
 _WIDEST = 2  # The factor by which a task's part may differ for its own length.
 
 
-def with_shortfall(traffic: Traffic) -> Traffic:
+def with_waits(traffic: Traffic) -> Traffic:
     """Return the traffic with its `bursts` and, for other kinds, the `shortfall`.
 
     That is shared among each API and kind's shorter tasks.
@@ -35,9 +35,8 @@ def with_shortfall(traffic: Traffic) -> Traffic:
     mean *= 1 - traffic.floor[at[1]]
     wanted = mean * np.bincount(pair, share)
     gap = wanted - np.bincount(pair, share * relieved)
-    bursts = find_bursts(own, tasks.kind[own], traffic.met[own], relieved, mean[pair], share)
-    scaled = ~np.isin(at[1], bursts.kinds)
-    short = np.flatnonzero((scaled & (gap > _CHANCE * wanted))[pair] & (relieved < mean[pair]))
+    bursts, bursting = find_bursts(own, pair, at[1], mean, traffic.met[own], relieved, share)
+    short = np.flatnonzero((~bursting & (gap > _CHANCE * wanted))[pair] & (relieved < mean[pair]))
     pair, share, relieved = pair[short], share[short], relieved[short]
     typical = ratio(np.bincount(pair, share * relieved), np.bincount(pair, share))[pair]
     part = (mean[pair] - relieved) * ratio(relieved, typical, 1.0).clip(1 / _WIDEST, _WIDEST)
