@@ -233,10 +233,13 @@ def _tops(rows: Rows, sensors: Sensors) -> Floats:
     set the curve for everything beyond. An incident that is far from other readings still does.
     """
     low, high = sensors.knots[:, :, 0], sensors.knots[:, :, -1]
-    readings = pd.DataFrame(rows.readings)
-    rank = readings.groupby(rows.cell_service).rank(method="first", ascending=False)
-    highest = readings.where(rank <= _TOP_INTERVALS).groupby(rows.cell_service).min()
-    return np.fmax(highest.reindex(range(len(high))).to_numpy(), high - _TOP_RANGE * (high - low))
+    top, service = high - _TOP_RANGE * (high - low), rows.cell_sensor
+    for column, readings in enumerate(rows.readings.T):
+        near = readings > top[service, column]
+        falling = pd.Series(readings[near], service[near]).sort_values(ascending=False)
+        last = falling.groupby(level=0).nth(_TOP_INTERVALS - 1)
+        top[last.index, column] = last
+    return top
 
 
 def _edges(readings: Floats) -> Floats:

@@ -10,27 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, sparse
+from scipy import sparse
 
-from fastpert._arrays import Floats, ratio, split_by
+from fastpert._arrays import ratio, split_by
 from fastpert._sparse import entry_rows, summing, values_at, with_data
 from fastpert.latency.bursts import spreads_out
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows, make_rows, metric_sources, thinned
-from fastpert.latency.sensors import NEAR_LIMIT, capacity_of, queueing
+from fastpert.latency.sensors import utilizations
+from fastpert.latency.steps import LEAST_INTERVALS, LONGEST, clear_step, likeliest_step
 from fastpert.latency.summary import LEAST_DELAY, Sample, Summary
 from fastpert.tables.metrics import Metrics
 
 _ENTRIES, _MOST_KINDS, _MOST_RELEASES = 2**18, 256, 3
 _LEAST_PART = 0.03  # Of some API's latency, for a kind to be searched for a release.
-_LEAST_INTERVALS, _LEAST_SHARE = 90, 0.08  # On each side. In fewer, noise passes for a release.
-_LEAST_LASTED = 0.15  # Of the intervals. A shorter stretch may be an outage.
-_BLOCK = 30  # Intervals.
-_LEAST_MATCHED = 15  # Of those, at utilisations that the other side had too.
-_LEAST_JUMPED, _JUMPED_SHARE = 8, 0.02  # Those next to it, which must show most of the step.
-_LEAST_STEP = np.log(1.25)
-_SURE = 13  # Five standard errors of a difference of medians, in median deviations.
-_LONGEST = 10  # Times a kind's median. Time beyond that is a stall or a wait, and stays as it is.
 
 
 class Release(NamedTuple):
@@ -47,7 +40,8 @@ def up_to_date(
 ) -> tuple[Summary, tuple[Release, ...]]:
     """Scale the tasks that came before each release to the speed since, and list the releases."""
     found: list[Release] = []
-    if (method.half_life, method.loss, method.paths) == ("auto", "deviance", "critical"):
+    default = (method.half_life, method.loss, method.paths) == ("auto", "deviance", "critical")
+    if default and summary.groups["interval"].nunique() >= 2 * LEAST_INTERVALS:
         for _ in range(_MOST_RELEASES):
             if not len(releases := _find(summary, metrics, method)):
                 break
@@ -67,11 +61,8 @@ def _find(summary: Summary, metrics: Metrics, method: Method) -> pd.DataFrame:
     share = spent.multiply(ratio(np.ones(1), spent.sum(axis=1))[:, None]).max(axis=0).toarray()
     kinds = np.argsort(-spent.sum(axis=0), kind="stable")[:_MOST_KINDS]
     rows = make_rows(part, metrics, method, metric_sources(summary, metrics, method))
-    busy = np.zeros(len(rows.readings))
-    if method.utilization:
-        busy = np.nan_to_num(rows.readings[:, method.columns.index(method.utilization)])
-        capacity = capacity_of(rows.cell_service, busy, len(rows.services), method.utilization)
-        busy /= capacity[rows.cell_sensor]
+    busy, capacity = utilizations(rows, method)
+    busy = np.nan_to_num(busy / capacity[rows.cell_sensor])
     # A kind can be slower in one API than in another, and a new mix of those is no release.
     pairs = (api[entry_rows(count)], count.indices)
     usual = ratio(values_at(by_api @ part.delay, *pairs), values_at(by_api @ count, *pairs))
@@ -81,13 +72,15 @@ def _find(summary: Summary, metrics: Metrics, method: Method) -> pd.DataFrame:
     by_kind, when = split_by(rows.kind, rows.kinds), rows.times[rows.interval]
     series = {kind: (delay[by_kind[kind]], busy[rows.cell[by_kind[kind]]]) for kind in kinds}
     for kind in kinds[share[kinds] >= _LEAST_PART]:
-        if (first := _place(*series[kind])) and (step := _step(*series[kind], first, True)):
+        if (first := likeliest_step(*series[kind])) and (
+            step := clear_step(*series[kind], first, True)
+        ):
             found[kind] = (when[by_kind[kind][first]], np.exp(step))
     # Once its time is known, a release shows in kinds that are too noisy to give it away.
     times = pd.Series([time for time, _ in found.values()]).value_counts().index[:_MOST_RELEASES]
     for time, kind in product(times, kinds):
         first = int(np.searchsorted(when[by_kind[kind]], time))
-        if kind not in found and (step := _step(*series[kind], first, False)):
+        if kind not in found and (step := clear_step(*series[kind], first, False)):
             found[kind] = (time, np.exp(step))
     releases = pd.DataFrame(found.values(), list(found), ["interval", "factor"])
     return releases[_keep_shape(releases, summary.sample, rows)] if found else releases
@@ -111,62 +104,6 @@ def _keep_shape(releases: pd.DataFrame, sample: Sample, rows: Rows) -> list[bool
     return kept
 
 
-def _without_stalls(delay: Floats) -> Floats:
-    return delay.clip(*(np.median(delay) + np.log(_LONGEST) * np.array([-1, 1])))
-
-
-def _terms(busy: Floats) -> Floats:
-    load = np.log(queueing(busy))
-    return np.column_stack([np.ones(len(busy)), load, load**2])
-
-
-def _place(delay: Floats, busy: Floats) -> int:
-    """Return where a step would best explain what utilisation leaves of some log delays, or 0."""
-    if len(delay) < 2 * _LEAST_INTERVALS:
-        return 0
-    delay, basis = _without_stalls(delay), linalg.orth(_terms(busy), 1e-6)
-    # A step gains by the part of it that the load's terms can't imitate.
-    own = np.arange(1, len(delay) + 1) - (basis.cumsum(axis=0) ** 2).sum(axis=1)
-    return int(((delay - basis @ (basis.T @ delay)).cumsum() ** 2 / own.clip(1e-3)).argmax()) + 1
-
-
-def _step(delay: Floats, busy: Floats, first: int, must_jump: bool) -> float:
-    """Return by how much log delays step at a place, at equal utilisation; 0 unless it is clear."""
-    size = len(delay)
-    least = max(_LEAST_INTERVALS, int(_LEAST_SHARE * size))
-    if min(first, size - first) < least or size - first < _LEAST_LASTED * size:
-        return 0
-    delay, terms = _without_stalls(delay), _terms(busy)
-    after = np.arange(size) >= first
-    low, high = np.stack([np.quantile(x, [0.02, 0.98], 0) for x in np.split(busy, [first])], 1)
-    if (high[1] < np.quantile(busy[:first], 0.85, 0)).any():
-        return 0  # Only quiet times have come since, and a night or a weekend has its own speed.
-    # Near its limit, a service may be slow for its load alone, however abruptly.
-    matched = ((busy >= low.max(0)) & (busy <= high.min(0)) & (busy < NEAR_LIMIT)).all(axis=1)
-    # Only the nearest count, since other releases may lie further off.
-    sides = np.flatnonzero(matched & ~after)[-least:], np.flatnonzero(matched & after)[:least]
-    if (count := min(map(len, sides))) < _LEAST_MATCHED:
-        return 0
-    near = np.concatenate(sides)
-    slopes = linalg.lstsq(np.column_stack([terms, after])[near], delay[near], 1e-6)[0]
-    left = delay - terms @ slopes[:-1]
-    old, new = (np.median(left[side]) for side in sides)
-    step, spread = new - old, np.median(np.abs(left - np.where(after, new, old))[near])
-    # A speed that comes and goes is no release.
-    for side, other in ((after, old), (~after, new)):
-        blocks = np.array_split(
-            left[matched & side], np.clip((matched & side).sum() // _BLOCK, 1, 32)
-        )
-        if any(abs(np.median(block) - other) < abs(step) / 3 for block in blocks):
-            return 0
-    jump = step
-    if must_jump:  # A slow drift makes no jump, and neither does a step in the readings alone.
-        count = max(_LEAST_JUMPED, int(_JUMPED_SHARE * size))
-        jump = np.median(delay[first:][:count]) - np.median(delay[:first][-count:])
-    needed = max(2 / 3 * abs(step), _SURE * spread / np.sqrt(count))
-    return step if abs(step) > _LEAST_STEP and jump * np.sign(step) > needed else 0
-
-
 def _scaled(summary: Summary, releases: pd.DataFrame) -> Summary:
     times, interval = np.unique(summary.groups["interval"].to_numpy(), return_inverse=True)
     kinds, by_interval = releases.index.to_numpy(), summing(interval, len(times))
@@ -174,7 +111,7 @@ def _scaled(summary: Summary, releases: pd.DataFrame) -> Summary:
     earlier = times[:, None] < releases["interval"].to_numpy()
     mean = ratio(delay, count, np.nan)
     ordinary = np.fmin(
-        ratio(_LONGEST * np.nanmedian(np.where(earlier, mean, np.nan), 0), mean, 1.0), 1
+        ratio(LONGEST * np.nanmedian(np.where(earlier, mean, np.nan), 0), mean, 1.0), 1
     )
     change = np.pad(earlier * ordinary * (releases["factor"].to_numpy() - 1), ((0, 0), (0, 1)))
     column = releases.index.get_indexer(np.arange(len(summary.kinds)))

@@ -143,7 +143,7 @@ class Replay:
         circuit, stalled = Circuit.of(tasks), traffic.stalled[at]
         recorded = (tasks.delay * own_work(tasks) * (column >= 0)).astype(np.float32)
         ordinary = recorded * (1 - stalled)
-        listed = positions_in(traffic.bursts.tasks, np.arange(len(traffic.met))[at])
+        listed = positions_in(traffic.bursts.tasks, np.r_[at])
         mine = (listed >= 0) & (column >= 0)
         bursting, bursts = traffic.bursts.lengths(
             listed[mine], circuit.segment[mine], len(circuit.left)

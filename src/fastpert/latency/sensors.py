@@ -66,8 +66,7 @@ class Sensors:
         period = rows.times[rows.cell_interval] // step
         distinct = np.append(True, (np.diff(period) != 0) | (np.diff(rows.cell_service) != 0))
         main = method.columns.index(method.utilization) if method.utilization else -1
-        busy = rows.readings[:, main] if main >= 0 else np.zeros(len(rows.readings))
-        capacity = capacity_of(rows.cell_service, busy, shape[0], method.utilization)
+        capacity = utilizations(rows, method)[1]
         tasks = np.bincount(rows.cell.ravel(), rows.count.repeat(rows.cell.shape[1]))
         for column in range(shape[1]):
             cells = np.flatnonzero(~np.isnan(rows.readings[:, column]))
@@ -176,6 +175,13 @@ def _knots(values: Floats, bent: Floats, bounds: Ints) -> Ints:
     gaps[last] = -1
     widest = np.lexsort((-gaps, group))[first]
     return np.sort(np.hstack([by_rank, nearest, widest, np.minimum(widest + 1, last)]))
+
+
+def utilizations(rows: Rows, method: Method) -> tuple[Floats, Floats]:
+    """Return each cell's utilisation as read, or 0 if none is used, and each service's capacity."""
+    name = method.utilization
+    busy = rows.readings[:, method.columns.index(name)] if name else np.zeros(len(rows.readings))
+    return busy, capacity_of(rows.cell_service, busy, len(rows.services), name)
 
 
 def capacity_of(service: Ints, readings: Floats, services: int, name: str | None) -> Floats:
