@@ -125,3 +125,8 @@ def test_a_tail_that_has_gone_counts_as_faster():
     model = fit(*two_services(CPU, 10 / (1 - CPU), noise=0.4))
     steady = fp.TracePERTGraph().build(*two_services(CPU, 10 / (1 - CPU), noise=0.05))
     assert fp.drift_report(model, steady)["status"].tolist() == ["faster"]
+
+
+def test_a_latency_that_never_varies_has_not_drifted():
+    steady = fp.TracePERTGraph().build(*two_services(CPU, np.full(100, 10), noise=0))
+    assert fp.drift_report(fp.FastPERTRegressor().fit(steady), steady)["status"].tolist() == ["ok"]

@@ -14,7 +14,6 @@ from fastpert.latency.requests import check_traces
 _SURE = 0.999
 _NOTABLE_MISS, _NOTABLE_BIAS, _NOTABLE_CALLS = 0.02, 1.2, 0.05
 _NOTABLE_FAILURES = 0.25
-_EMPTY_TAIL = 0.8  # The part of a tail that may be missing before an API counts as faster.
 
 
 def drift_report(model: FastPERTRegressor, traces: Traces, quantile: float = 0.95) -> pd.DataFrame:
@@ -59,6 +58,7 @@ def _compared(model: FastPERTRegressor, traces: Traces, quantile: float) -> pd.D
             > 0,
             "measured": traces.latency,
             "predicted": mean,
+            "well_within": traces.latency < upper / _NOTABLE_BIAS,
         }
     )
     api, weight = frame["api"].astype(object), frame["sample_weight"]
@@ -83,8 +83,7 @@ def _compared(model: FastPERTRegressor, traces: Traces, quantile: float) -> pd.D
             ~table.index.isin(fitted.apis),
             table["new_calls"] > _NOTABLE_CALLS,
             (table[covers] < level - miss) | (table["bias"] > off),
-            (table[covers] > level + np.maximum(miss, _EMPTY_TAIL * (1 - level)))
-            | (table["bias"] < 1 / off),
+            (means["well_within"] > level + miss) | (table["bias"] < 1 / off),
         ],
         ["new API", "new calls", "slower", "faster"],
         "ok",
