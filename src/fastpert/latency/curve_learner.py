@@ -41,7 +41,7 @@ class CurveLearner:
         unusual = sensors.by_unusualness(rows)
         self.unusual = rows.times[unusual]
         self.signal = has_signal(rows, sensors, usual, unusual, method.random_state)
-        self.used, self.echoes = np.tile(self.signal, sides), echoes(rows, method)
+        self.used, self.echoes = np.tile(self.signal, sides), echoes(rows, method, self.signal)
         main = np.arange(columns) == sensors.main
         self.secondary = self.signal & ~main & self.signal[main].any()
         self.edges = [_edges(readings) for readings in rows.readings.T]

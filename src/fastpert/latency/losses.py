@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from fastpert._arrays import Floats, ratio
-from fastpert._sparse import entry_rows, summing, values_at, with_data
+from fastpert._sparse import entry_rows, summing, with_data
 from fastpert.latency.method import Method
 from fastpert.latency.objective import DevianceLoss, Loss, SquaredLoss
 from fastpert.latency.rows import Rows, spaced_sample
@@ -30,13 +30,10 @@ def make_loss(summary: Summary, rows: Rows, usual: Floats, method: Method) -> Lo
         scale = np.ones(len(groups["api"].cat.categories))
     else:
         # On an API's paths a kind can be slower than it is overall.
-        by_api = summing(api, len(groups["api"].cat.categories))
-        at = (api[entry_rows(path_count)], path_count.indices)
-        on_path = ratio(
-            values_at(by_api @ summary.path_delay, *at), values_at(by_api @ path_count, *at)
-        )
+        on_path = summary.per_api(summary.path_delay, path_count)
         paths = rows.spread(with_data(path_count, per_request * on_path), interval)
         # Measured against its own mean, a fast API matters as much as a slow one.
+        by_api = summing(api, len(groups["api"].cat.categories))
         scale = ratio(by_api @ size, by_api @ (size * latency))
         share = rows.spread(summary.count, interval).T @ scale[api] * usual[rows.kind]
         relative = rows.delay / usual[rows.kind]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fastpert._arrays import Floats, ratio
-from fastpert._sparse import entry_rows, summing, values_at, with_data
+from fastpert._sparse import summing, with_data
 from fastpert.latency.objective import deviance
 from fastpert.latency.rows import Rows
 from fastpert.latency.stalls import stall_bound
@@ -41,11 +41,8 @@ def best_half_life(summary: Summary, rows: Rows, slowdown: Floats) -> float | No
     api, apis = groups["api"].array.codes, len(groups["api"].cat.categories)
     interval, size = groups["interval"].to_numpy(), groups["weight"].to_numpy()
     by_api, count = summing(api, apis), summary.count
-    at = (api[entry_rows(count)], count.indices)
     # The mean slowdown of a group's tasks, each weighted by what its kind adds to the API.
-    share = count.data * ratio(
-        values_at(by_api @ summary.path_delay, *at), values_at(by_api @ count, *at)
-    )
+    share = count.data * summary.per_api(summary.path_delay, count)
     met = slowdown[rows.of_entries(count, interval)]
     expected = size * ratio(
         with_data(count, share * met).sum(axis=1), with_data(count, share).sum(axis=1), 1.0

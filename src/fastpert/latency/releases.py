@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import sparse
 
 from fastpert._arrays import ratio, split_by
-from fastpert._sparse import entry_rows, summing, values_at, with_data
+from fastpert._sparse import entry_rows, summing, with_data
 from fastpert.latency.bursts import spreads_out
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows, make_rows, metric_sources, thinned
@@ -55,17 +55,15 @@ def up_to_date(
 def _find(summary: Summary, metrics: Metrics, method: Method) -> pd.DataFrame:
     """Return, by kind, the first interval after its clearest release, and its factor."""
     part, found = thinned(summary, _ENTRIES), {}
-    api, count = part.groups["api"].array.codes, part.count
-    by_api = summing(api, len(part.groups["api"].cat.categories))
-    spent = by_api @ part.path_delay
+    api, count = part.groups["api"].array, part.count
+    spent = summing(api.codes, len(api.categories)) @ part.path_delay
     share = spent.multiply(ratio(np.ones(1), spent.sum(axis=1))[:, None]).max(axis=0).toarray()
     kinds = np.argsort(-spent.sum(axis=0), kind="stable")[:_MOST_KINDS]
     rows = make_rows(part, metrics, method, metric_sources(summary, metrics, method))
     busy, capacity = utilizations(rows, method)
     busy = np.nan_to_num(busy / capacity[rows.cell_sensor])
     # A kind can be slower in one API than in another, and a new mix of those is no release.
-    pairs = (api[entry_rows(count)], count.indices)
-    usual = ratio(values_at(by_api @ part.delay, *pairs), values_at(by_api @ count, *pairs))
+    usual = part.per_api(part.delay, count)
     row = rows.of_entries(count, part.groups["interval"].to_numpy())
     expected = np.bincount(row, count.data * usual, len(rows)) / rows.count
     delay = rows.log_delay(summary.usual) - np.log(np.maximum(expected, LEAST_DELAY))
@@ -116,12 +114,11 @@ def _scaled(summary: Summary, releases: pd.DataFrame) -> Summary:
     change = np.pad(earlier * ordinary * (releases["factor"].to_numpy() - 1), ((0, 0), (0, 1)))
     column = releases.index.get_indexer(np.arange(len(summary.kinds)))
 
-    def scaled(name: str) -> sparse.csr_array:
-        matrix = getattr(summary, name)
+    def scaled(matrix: sparse.csr_array) -> sparse.csr_array:
         at = (interval[entry_rows(matrix)], column[matrix.indices])
         return with_data(matrix, matrix.data * (1 + change[at]))
 
-    path_delay = scaled("path_delay")
+    path_delay = scaled(summary.path_delay)
     groups = summary.groups.assign(
         latency=summary.groups["latency"] + (path_delay - summary.path_delay).sum(axis=1)
     )
@@ -131,5 +128,5 @@ def _scaled(summary: Summary, releases: pd.DataFrame) -> Summary:
     frame = frame.assign(latency=frame["latency"] + tasks.total(added * tasks.weights("critical")))
     sample = Sample(frame, replace(tasks, delay=tasks.delay + added))
     return replace(
-        summary, groups=groups, delay=scaled("delay"), path_delay=path_delay, sample=sample
+        summary, groups=groups, delay=scaled(summary.delay), path_delay=path_delay, sample=sample
     )

@@ -104,8 +104,8 @@ def has_signal(rows: Rows, sensors: Sensors, usual: Floats, unusual: Ints, seed:
     return found
 
 
-def echoes(rows: Rows, method: Method) -> Bools:
-    """Return services by columns: marks readings that do little but follow utilisation.
+def echoes(rows: Rows, method: Method, used: Bools) -> Bools:
+    """Return services by columns: marks `used` readings that do little but follow utilisation.
 
     A cleaner copy, as the request rate often is, would take utilisation's effect. More replicas
     would then seem to bring no relief. A metric that the user brought in is always heard.
@@ -114,9 +114,8 @@ def echoes(rows: Rows, method: Method) -> Bools:
     if method.utilization is None:
         return found
     main = method.columns.index(method.utilization)
-    for column in np.flatnonzero(
-        np.isin(method.columns, list(set(STANDARD) - {method.utilization}))
-    ):
+    others = np.isin(method.columns, list(set(STANDARD) - {method.utilization}))
+    for column in np.flatnonzero(used & others):
         pair = rows.readings[:, [main, int(column)]]
         known = ~np.isnan(pair).any(axis=1)
         service = rows.cell_service[known]

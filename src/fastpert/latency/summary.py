@@ -8,7 +8,7 @@ from scipy import sparse
 
 from fastpert._arrays import Array, Floats, Ints, ratio, run_starts, scramble
 from fastpert._kernels import in_threads
-from fastpert._sparse import renumbered, summing
+from fastpert._sparse import entry_rows, renumbered, summing, values_at
 from fastpert.graph.tasks import UNAWAITED, Tasks, join_tasks, merge_kinds
 from fastpert.graph.traces import Traces
 from fastpert.latency.method import Method
@@ -74,6 +74,13 @@ class Summary:
     def __sizeof__(self) -> int:
         # Dask asks, to know when to spill. An entry takes 12 bytes, and a task 21.
         return 12 * sum(matrix.nnz for matrix in self.matrices) + 21 * len(self.sample.tasks.kind)
+
+    def per_api(self, total: sparse.csr_array, count: sparse.csr_array) -> Floats:
+        """Return, for each entry of `count`, `total` over `count` in all of its API's groups."""
+        api = self.groups["api"].array
+        by_api = summing(api.codes, len(api.categories))
+        at = (api.codes[entry_rows(count)], count.indices)
+        return ratio(values_at(by_api @ total, *at), values_at(by_api @ count, *at))
 
     def without_rare_apis(self, least_traces: int) -> "Summary | None":
         """Return the part whose APIs have enough traces, or None if none has."""

@@ -2,7 +2,8 @@
 
 A task of microseconds that waits half a second on a throttled service is no multiple of itself.
 Its curve gets the mean right, but quiet traces that are scaled by it fall far short. The replay
-adds the difference, so that quantiles rise as the mean does.
+adds the difference, so that quantiles rise as the mean does. Where `bursts` can give the waits'
+own shape, it does that instead.
 """
 
 from dataclasses import replace
