@@ -11,6 +11,7 @@ from fastpert._arrays import Floats, Ints, ratio, split_by
 from fastpert._sparse import entry_rows, renumbered, summing, values_at, with_data
 from fastpert.graph.tasks import Tasks, join_tasks
 from fastpert.latency.bursts import Bursts
+from fastpert.latency.draws import draw
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
 from fastpert.latency.stalls import find_stalls, with_stalls
@@ -19,7 +20,6 @@ from fastpert.latency.summary import Sample, Summary, own_work
 _REPLAYED = 18_432  # Traces in all; the next two are per API.
 _LEAST_REPLAYED = 128
 MOST_REPLAYED = 2048
-_STRATA = 40
 _LEAST_SLOWDOWN = 0.05  # The paper's trees can predict a negative delay.
 
 
@@ -253,23 +253,8 @@ def _candidates(sample: Sample, rows: Rows, apis: int, most_draws: int) -> Sampl
 def _draw(
     tasks: Tasks, conditions: tuple[Floats, Floats], api: Ints, chance: Floats, apis: int, most: int
 ) -> dict[str, Any]:
-    """Draw at even steps along each API's sorted latencies, which matches their quantiles.
-
-    Traces are sorted by latency with the slowdown divided out, and within strata as recorded.
-    The result is the fields of `Traffic` that hold the sample.
-    """
-    delay = usual_delays(tasks, *conditions)
-    latency = tasks.total(tasks.longest_path(delay) * delay)
-    recorded = tasks.total(tasks.delay * tasks.weights("critical"))
-    steps = (np.arange(draws := _draws(apis, most)) + 0.5) / draws
-    drawn = np.zeros((apis, draws), np.int64)
-    for i, mine in enumerate(split_by(api, apis)):
-        if len(mine):
-            mine = mine[np.argsort(latency[mine], kind="stable")]
-            stratum = (chance[mine].cumsum() * (_STRATA / chance[mine].sum())).astype(int)
-            mine = mine[np.lexsort((recorded[mine], stratum))]
-            total = chance[mine].cumsum()
-            drawn[i] = mine[np.searchsorted(total, steps * total[-1])]
+    """Return the fields of `Traffic` that hold the sample."""
+    drawn = draw(tasks, usual_delays(tasks, *conditions), api, chance, (apis, _draws(apis, most)))
     kept, place = np.unique(drawn, return_inverse=True)
     met, stalled = (values[tasks.positions(kept)].astype(np.float32) for values in conditions)
     return {
