@@ -20,14 +20,15 @@ def entry_rows(matrix: sparse.csr_array) -> Ints:
 
 def with_data(matrix: sparse.csr_array, data: Floats) -> sparse.csr_array:
     """Return a matrix with the same entries but other values."""
-    return sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
+    # SciPy sorts indices in place. Shared, they would then no longer match the other's values.
+    return sparse.csr_array((data, matrix.indices.copy(), matrix.indptr), matrix.shape)
 
 
 def values_at(matrix: sparse.csr_array, rows: Ints, columns: Ints) -> Floats:
     """Return some entries of a matrix, 0 where it stores none."""
     if not len(rows):
         return np.zeros(0)
-    matrix.sum_duplicates()
+    matrix = matrix if matrix.has_sorted_indices else matrix.sorted_indices()  # To bisect in.
     return np.asarray(matrix[rows, columns]).ravel()
 
 
