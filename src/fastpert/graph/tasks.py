@@ -115,7 +115,8 @@ class Tasks:
         """Return a hash of each trace's graph, apart from its delays."""
         place = np.arange(len(self.kind)) - np.repeat(self.offsets[:-1], self.sizes)
         edges = (self.after.astype(np.int64) << 32) + self.joins
-        return self.total(scramble(self.kinds.index.to_numpy()[self.kind], place, edges))
+        names = _hashes(self.kinds)  # A model may list one kind twice, under another index.
+        return self.total(scramble(names[self.kind], place, edges))
 
 
 def kind_table(columns: dict[str, Array]) -> pd.DataFrame:
@@ -123,7 +124,11 @@ def kind_table(columns: dict[str, Array]) -> pd.DataFrame:
     kinds = pd.DataFrame(
         {name: pd.Series(columns[name], dtype=columns[name].dtype) for name in KIND_COLUMNS}
     )
-    return kinds.set_index(pd.util.hash_pandas_object(kinds, index=False).to_numpy())
+    return kinds.set_index(_hashes(kinds))
+
+
+def _hashes(kinds: pd.DataFrame) -> Array:
+    return pd.util.hash_pandas_object(kinds, index=False).to_numpy()
 
 
 def merge_kinds(tables: list[pd.DataFrame]) -> pd.DataFrame:

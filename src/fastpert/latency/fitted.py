@@ -21,6 +21,7 @@ from fastpert.latency.sensors import Sensors
 from fastpert.latency.stalls import with_stalls
 from fastpert.latency.traffic import Traffic
 from fastpert.latency.trees import Trees
+from fastpert.latency.variants import Variant
 from fastpert.tables.metrics import Metrics
 
 _GRID = special.expit(np.linspace(-11.5, 11.5, 231))  # Levels from 1e-5 to 1 - 1e-5.
@@ -40,6 +41,7 @@ class Fitted:
         unloaded: Services whose utilisation didn't follow their request rate.
         queries: Those that made the metric table, if a client did.
         releases: Those to whose speed earlier requests were scaled.
+        variants: The kinds that stand for another in one API.
     """
 
     method: Method
@@ -56,6 +58,7 @@ class Fitted:
     unloaded: list[str]
     queries: dict[str, str]
     releases: tuple[Release, ...] = ()
+    variants: tuple[Variant, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -18,6 +18,7 @@ from fastpert.latency.releases import up_to_date
 from fastpert.latency.summary import Sample, Summary
 from fastpert.latency.traffic import MOST_REPLAYED
 from fastpert.latency.training import Training
+from fastpert.latency.variants import with_variants
 from fastpert.tables.metrics import Metrics
 
 _LEAST_INTERVALS = 8  # With fewer, none can be spared for validation.
@@ -28,10 +29,12 @@ _CHECKED_UNUSUAL = 32
 def fit_summary(summary: Summary, metrics: Metrics, method: Method, progress: bool) -> Fitted:
     """Fit on the requests that met no backlog, at the speed of the latest release."""
     summary, releases = up_to_date(without_backlogs(summary, metrics, method), metrics, method)
+    summary, variants = with_variants(summary) if method.loss == "deviance" else (summary, ())
     return replace(
         _fit(summary, metrics, method, progress),
         unloaded=unloaded_services(metrics, method.utilization),
         releases=releases,
+        variants=variants,
     )
 
 

@@ -14,6 +14,7 @@ from fastpert.latency.recency import recency
 from fastpert.latency.rows import make_rows, metric_sources
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import Met, blend, describe
+from fastpert.latency.variants import specialised
 from fastpert.latency.waits import with_waits
 from fastpert.tables.metrics import Metrics
 
@@ -29,6 +30,7 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
     summary = without_backlogs(summary, metrics, method).with_kinds(
         pd.concat([known, summary.kinds[~summary.kinds.index.isin(known.index)]])
     )
+    summary = specialised(summary, fitted.variants)
     weight = recency(summary, None)
     learned, unfavoured = learned_part(summary, metrics, method)
     rows = make_rows(learned, metrics, method, metric_sources(summary, metrics, method))

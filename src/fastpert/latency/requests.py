@@ -13,6 +13,7 @@ from fastpert.graph.traces import Traces
 from fastpert.latency.fitted import Fitted, View
 from fastpert.latency.summary import own_work
 from fastpert.latency.unseen import estimate_unseen, relative_latencies, typical_delays
+from fastpert.latency.variants import own_kinds
 
 _VALUES_AT_ONCE = 2**21  # Keeps a chunk's work in the processor's cache.
 _NOTABLE_SHARE = 0.05  # Of the requests, when metrics are missing.
@@ -132,6 +133,7 @@ def own_graph_means(fitted: Fitted, traces: Traces) -> Floats:
     """Return each request's expected latency given its own graph, whose delays are not used."""
     tasks, method = check_traces(traces).tasks, fitted.method
     kind = fitted.kinds.index.get_indexer(tasks.kinds.index)[tasks.kind]
+    kind = own_kinds(fitted.variants, traces.frame["api"], tasks.offsets, kind)
     plays = own_work(tasks) if method.paths == "critical" else np.ones(len(kind), bool)
     delay = typical_delays(fitted, traces, tasks.kind[(kind < 0) & plays])[tasks.kind]
     state, times = pd.factorize(traces.metrics.intervals(traces.start, method.join), sort=True)
