@@ -13,12 +13,13 @@ from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
 from fastpert.latency.sensors import KNOTS, Sensors, queueing
 from fastpert.latency.signal import caller_leads, echoes, has_signal
-from fastpert.latency.slopes import fit_slopes, scaled_features
+from fastpert.latency.slopes import fit_slopes, flattest, scaled_features
 
 # Real services stall at a knee rather than along a queue's curve. Trees that may only rise can't
 # take back a start that is too steep, so they get only part of utilisation's slope, unless it
 # leaves little variance unexplained, and none of it where they are throttled.
 _START_SHARE, _GOOD_FIT = 0.15, 0.15
+_STRAIGHT = 0.7  # A line also starts lower where part of the range has less than this of its slope.
 _THROTTLED = np.log(queueing(np.array(0.8)))
 _LEAF_PENALTY = 0.002
 # A metric that may go either way can also just tell one hour from another.
@@ -64,6 +65,9 @@ class CurveLearner:
         self.senders = senders(kinds, rows.side_service)
         share = 0.95 + (_START_SHARE - 0.95) * self.doubt[:, None]
         self.share = np.where(np.tile(main, sides), share, 1) * self.used
+        for feature in np.flatnonzero(np.tile(main, sides) & self.used):
+            flat = flattest(rows, centred, self.slopes, usual, int(feature))
+            self.share[:, feature] = np.minimum(self.share[:, feature], flat / _STRAIGHT)
         self.easing = self.doubt[:, None] * np.tile(main, sides)
         self.level = np.log(rows.mean_by_kind(np.exp(self._line(rows, scaled)), 1.0))
         role = kinds["stage"].to_numpy() + 3 * (kinds["callee"].to_numpy() != "")

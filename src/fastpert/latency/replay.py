@@ -15,7 +15,7 @@ from fastpert.latency.method import Method
 from fastpert.latency.summary import own_work
 from fastpert.latency.traffic import Traffic, shares_of, usual_delays
 
-_AVERAGED, _LEAST_AVERAGED, _MOST_AVERAGED = 1536, 16, 256  # Traces in all, and per API.
+_AVERAGED, _LEAST_AVERAGED, _MOST_AVERAGED = 3072, 16, 256  # Traces in all, and per API.
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from fastpert.latency.signal import by_level, mean_of
 # deviation of another metric, nothing is expected.
 _QUEUE_SLOPE, _QUEUE_DOUBT, _OTHER_DOUBT = 1.0, 0.3, 0.2
 _KIND_DOUBT = 0.7  # How far, on those scales, a kind may differ from its service.
+_PARTS = (-0.4, 0.5)  # Where a range is cut, in standard deviations.
+_LEAST_INTERVALS, _SURE = 10, 2
 
 
 def scaled_features(rows: Rows, sensors: Sensors) -> Floats:
@@ -50,6 +52,27 @@ def fit_slopes(
     for (feature, main), slope in following.items():
         slopes[:, main] = (slopes[:, main] - slope * slopes[:, feature]).clip(0)
     return slopes, noise
+
+
+def flattest(rows: Rows, scaled: Floats, slopes: Floats, usual: Floats, feature: int) -> Floats:
+    """Return the share of each kind's slope on a feature that holds in every part of its range.
+
+    Delay that is flat up to a knee fits a line fairly well, but follows it nowhere.
+    """
+    left, x = rows.log_delay(usual) - (scaled * slopes[rows.kind]).sum(axis=1), scaled[:, feature]
+    spread = np.sqrt(rows.mean_by_kind(x**2))[rows.kind]
+    part = rows.kind * (len(_PARTS) + 1) + np.searchsorted(_PARTS, ratio(x, spread))
+    weight = rows.count * (x != 0)
+
+    def total(values: Floats | float) -> Floats:
+        return np.bincount(part, weight * values, rows.kinds * (len(_PARTS) + 1))
+
+    x, left = (values - ratio(total(values), total(1))[part] for values in (x, left))
+    change = ratio(total(x * left), total(x**2))
+    error = ratio(np.sqrt(total(weight * (x * (left - change[part] * x)) ** 2)), total(x**2))
+    enough = np.bincount(part, weight > 0, len(change)) >= _LEAST_INTERVALS
+    least = ((change + _SURE * error) * enough).reshape(rows.kinds, -1).min(axis=1)
+    return (1 + ratio(least, slopes[:, feature])).clip(0, 1)
 
 
 def _shrunken_slopes(
