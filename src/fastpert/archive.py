@@ -22,7 +22,7 @@ from fastpert.errors import InputError
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MAX_UNPACKED_BYTES = 4 * 2**30
 _MANIFEST = "fastpert.json"
 _DAMAGE = (

@@ -82,7 +82,7 @@ class Survey:
         counts = np.arange(first, last + 1)
         if len(counts) > _MOST_OPTIONS:
             counts = np.unique(np.geomspace(first, last, _MOST_OPTIONS).round().astype(int))
-        thin = self.sensors.evidence(at, outlook.at(at, before / counts[None]))[1][0, column]
+        thin = outlook.fitted.evidence(at, outlook.at(at, before / counts[None]))[1][0, column]
         return counts[~thin | (counts == last)]
 
 

@@ -142,17 +142,17 @@ class Target:
 
     def extrapolates(self, crowding: Floats) -> bool:
         """Say whether a state has little evidence or lacks metrics."""
-        view, sensors = self.view, self.outlook.fitted.sensors
+        view = self.view
         readings = self.outlook.at(view.services, crowding[view.services])
         return bool(
-            sensors.evidence(view.services, readings)[1].any() | view.missing(readings).any()
+            view.fitted.evidence(view.services, readings)[1].any() | view.missing(readings).any()
         )
 
     def why_impossible(self, crowding: Floats, planned: Container[str]) -> str:
         """Explain a miss in the least crowded state."""
         view = self.view
         readings = self.outlook.at(view.services, crowding[view.services])
-        parts = pd.Series(view.replay.mean.parts(view.slowdowns(readings)[:, 0]).toarray()[0])
+        parts = pd.Series(view.parts(readings).toarray()[0])
         slowest = parts.groupby(view.fitted.kinds["service"].to_numpy()[view.kinds]).sum().idxmax()
         safe = self._read(readings, self._levels)[0, 0] * self.slo.ms / self._limit
         return (

@@ -1,7 +1,5 @@
 """Overloads whose backlog outlasted them, which say nothing about latency under a utilisation."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from fastpert._arrays import Bools, Floats, Ints
@@ -48,21 +46,14 @@ def without_backlogs(summary: Summary, metrics: Metrics, method: Method) -> Summ
             if (behind := _behind(spent[traced], work[traced], share, stretch)).any():
                 met[traced[behind]] |= by_api[:, mine].sum(axis=1) > 0
                 services.append(metrics.services[service])
-    frame = summary.sample.frame
-    sampled_api = frame["api"].array.codes
-    sampled = met[np.searchsorted(times[:-1], frame["interval"].to_numpy()), sampled_api]
-    # An API that has no other requests keeps these.
-    spared = np.bincount(sampled_api[~sampled], minlength=met.shape[1]) == 0
-    left_out = met[interval, api] & ~spared[api]
-    if not left_out.any():
-        return summary
-    warn(
-        f"{groups['traces'][left_out].sum():,.0f} of {groups['traces'].sum():,.0f} requests met "
-        f"the backlog of an overload of {listed(services)}, and are left out. The model describes "
-        "services that keep up with their load."
-    )
-    sample = summary.sample.take(np.flatnonzero(~sampled | spared[sampled_api]))
-    return replace(summary.take(np.flatnonzero(~left_out)), sample=sample)
+    rest, left_out = summary.without(met, spared=True)
+    if left_out:
+        warn(
+            f"{left_out:,} of {groups['traces'].sum():,.0f} requests met the backlog of an "
+            f"overload of {listed(services)}, and are left out. The model describes services that "
+            "keep up with their load."
+        )
+    return rest or summary
 
 
 def _behind(spent: Floats, work: Floats, utilization: Floats, stretch: Ints) -> Bools:

@@ -8,6 +8,7 @@ from scipy import special
 from fastpert._arrays import Bools, Floats, Ints, ratio, run_starts
 from fastpert._sparse import summing
 from fastpert.latency.calibration import LEVELS, Calibration, log_ms, scattered
+from fastpert.latency.stalls import STALL
 
 _SCORED = np.array([0.5, 0.75, 0.9, 0.95])
 _KEPT_SPREADS = (1.0, 0.5, 0.2, 0.0)
@@ -19,7 +20,6 @@ _LEAST_SHOCK, _MOST_SHOCK, _MOST_RARE_SHOCK = 0.1, 0.7, 1.0
 _FEW_INTERVALS, _NEXT_TIME = 20, 1.1
 _BUSY = 0.8  # Of the largest share of an interval's latency that load adds.
 _MOST_SAMPLES = 15
-_STALL = 0.9  # In log latency. An interval that is further off counts as being this far off.
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,7 @@ def _shocked(latencies: Floats, usual: Floats, seen: Observed) -> Calibration:
         shock=float(shock),
         common=float(np.sort(added)[-_FEW_INTERVALS - 1 :][0]),
         rare_shock=float(np.clip(rare, shock, _MOST_RARE_SHOCK)),
+        centred=True,
     )
 
 
@@ -130,7 +131,7 @@ def _busy_shock(
     quiet = share <= np.median(share)
     off, off_quiet = (np.abs(error[x] - np.median(error[x])) for x in (busy, quiet))
     # These factors turn a mean and a median deviation into standard ones.
-    spread = 1.25 * off.clip(max=_STALL).sum() / max(len(off) - 1, 1)
+    spread = 1.25 * off.clip(max=np.log(STALL)).sum() / max(len(off) - 1, 1)
     noise, level = (1.48 * np.median(off_quiet)) ** 2, share[busy].mean()
     noise += max(sampling[busy].mean() - sampling[quiet].mean(), 0)
     measured = max(float(ratio(np.sqrt(max(spread**2 - noise, 0)), level)), _LEAST_SHOCK / 2)
@@ -149,7 +150,7 @@ def _kept_spread(latencies: Floats, usual: Floats, seen: Observed, shock: float)
     place = (_SCORED * latencies.shape[2]).astype(int)
 
     def loss(kept_spread: float) -> float:
-        ordered = np.sort(Calibration(kept_spread, shock).reshaped(latencies, usual))
+        ordered = np.sort(Calibration(kept_spread, shock, centred=True).reshaped(latencies, usual))
         error = seen.latency[:, None] - ordered[:, :, place][seen.state, seen.api]
         # Divided so, every level's pinball loss is of one size.
         losses = np.maximum(_SCORED * error, (_SCORED - 1) * error) / np.sqrt(

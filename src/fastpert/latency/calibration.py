@@ -38,6 +38,8 @@ class Calibration:
             below.
         rare_shock: Like `shock`, for the part above `common`. Format version 3 has None, for twice
             the shock.
+        centred: Whether the shock keeps the mean of added delay. Before format version 5, it kept
+            the median.
     """
 
     kept_spread: float = 1.0
@@ -47,6 +49,7 @@ class Calibration:
     persistence: float = 0.0
     common: float | None = None
     rare_shock: float | None = None
+    centred: bool = False
 
     @property
     def reshapes(self) -> bool:
@@ -67,7 +70,8 @@ class Calibration:
         if self.common is not None:
             more = self.shock if self.rare_shock is None else self.rare_shock - self.shock
             added += np.expm1(more * normal) * np.maximum(added - self.common * shared(usual), 0)
-        return np.minimum(latencies, usual) + np.exp(self.shock * normal) * added
+        shocks = np.exp(self.shock * (normal - self.centred * self.shock / 2))
+        return np.minimum(latencies, usual) + shocks * added
 
     def effective_size(self, traces: Floats, intervals: Floats) -> Floats:
         """Return how many independent requests some traces are worth."""

@@ -8,7 +8,7 @@ of the traces that it spans, the one that keeps every service's tail closest to 
 import numpy as np
 from scipy import sparse
 
-from fastpert._arrays import Array, Floats, Ints, ratio, split_by
+from fastpert._arrays import Array, Floats, Ints, split_by
 from fastpert._kernels import kernel
 from fastpert._sparse import summing
 from fastpert.graph.tasks import Tasks
@@ -28,7 +28,7 @@ def draw(tasks: Tasks, delay: Floats, api: Ints, chance: Floats, shape: tuple[in
     recorded = tasks.total(tasks.delay * tasks.weights("critical"))
     (apis, draws), drawn = shape, np.zeros(shape, np.int64)
     choice = np.bincount(api, minlength=apis) > _LEAST_CHOICE * draws
-    work = _by_service(tasks, delay) if choice.any() else None
+    work = _by_service(tasks, delay) if choice.any() else sparse.csr_array((0, 0))
     for i, mine in enumerate(split_by(api, apis)):
         if not len(mine):
             continue

@@ -7,9 +7,10 @@ from scipy import special
 from fastpert._arrays import ratio
 from fastpert._quantiles import check_quantiles, quantile_name
 from fastpert.graph.traces import Traces
-from fastpert.latency.evaluation import ALL_APIS, latency_errors, scored_requests
+from fastpert.latency.evaluation import ALL_APIS, latency_errors
 from fastpert.latency.regressor import FastPERTRegressor
 from fastpert.latency.requests import check_traces
+from fastpert.latency.summary import counted
 
 _SURE = 0.999
 _NOTABLE_MISS, _NOTABLE_BIAS, _NOTABLE_CALLS = 0.02, 1.2, 0.05
@@ -30,7 +31,8 @@ def drift_report(model: FastPERTRegressor, traces: Traces, quantile: float = 0.9
     everything = everything[everything["sample_weight"] > 0]
     by_api, weight = everything["api"].astype(object), everything["sample_weight"]
     failed = (weight * everything["error"]).groupby(by_api).sum() / weight.groupby(by_api).sum()
-    table = _compared(model, scored_requests(model, traces), quantile).reindex(failed.index)
+    scored = traces[counted(traces, model._fitted().method) > 0]
+    table = _compared(model, scored, quantile).reindex(failed.index)
     table.insert(len(table.columns) - 1, "failed", failed)
     return table.assign(
         requests=table["requests"].fillna(0).astype(int),

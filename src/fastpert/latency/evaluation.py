@@ -68,6 +68,12 @@ def latency_errors(
     has its pinball loss, which at 0.5 is half the MAE, and the share that it covers.
     """
     actual, weight = (requests[name].to_numpy() for name in ("latency_ms", "sample_weight"))
+    mean, quantiles = np.asarray(mean), {q: np.asarray(x) for q, x in (quantiles or {}).items()}
+    if shapes := {x.shape for x in (mean, *quantiles.values())} - {actual.shape, ()}:
+        raise InputError(
+            f"Predictions must be one number for each of the {len(actual):,} requests, not an "
+            f"array of shape {shapes.pop()}."
+        )
     error = np.abs(actual - mean)
     # Each score is a ratio of two weighted sums.
     terms: dict[str, tuple[Any, Any]] = {
@@ -76,7 +82,7 @@ def latency_errors(
         "wape": (error, actual),
         "deviance": (2 * deviance(actual, np.maximum(mean, 0)), 1),
     }
-    for level, predicted in (quantiles or {}).items():
+    for level, predicted in quantiles.items():
         over = actual - predicted
         terms[f"{quantile_name(level)}_pinball_ms"] = (
             np.maximum(level * over, (level - 1) * over),

@@ -10,21 +10,23 @@ import pandas as pd
 from scipy import sparse, special
 
 from fastpert._arrays import Bools, Floats, Ints, ratio, split_by
-from fastpert._sparse import summing
+from fastpert.errors import InputError, listed
 from fastpert.latency.calibration import Calibration, read_quantiles, tail_index
 from fastpert.latency.curves import Curves
 from fastpert.latency.method import Method
 from fastpert.latency.releases import Release
 from fastpert.latency.replay import Replay
-from fastpert.latency.rows import services_of
-from fastpert.latency.sensors import Sensors
+from fastpert.latency.rows import services_of, touching
+from fastpert.latency.sensors import NO_SHARE, Sensors
 from fastpert.latency.stalls import with_stalls
+from fastpert.latency.summary import sampled_per_api
 from fastpert.latency.traffic import Traffic
 from fastpert.latency.trees import Trees
 from fastpert.latency.variants import Variant
 from fastpert.tables.metrics import Metrics
 
 _GRID = special.expit(np.linspace(-11.5, 11.5, 231))  # Levels from 1e-5 to 1 - 1e-5.
+_NOTABLE_MOVE = 0.1  # Of a curve's mean.
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,42 @@ class Fitted:
         reach = 0 if self.curves is None else self.curves.reach(sides)
         main = sides[np.arange(len(sides)), np.where(measured, reach, -1).argmax(axis=1)]
         return np.where(measured.any(axis=1) | (self.trees is not None), main, -1)
+
+    @cached_property
+    def delays(self) -> Floats:
+        """Each kind's mean delay at slowdown 1, with later traffic counting as in the answers."""
+        if self.trees is not None:
+            return self.usual
+        work, count = (matrix.sum(axis=0) for matrix in (self.traffic.work, self.traffic.count))
+        return np.where(count > 0, ratio(work, count), self.usual)
+
+    @cached_property
+    def moving(self) -> Bools:
+        """Services by columns: marks the readings that change some delay notably."""
+        if self.curves is None:
+            return ~np.isnan(self.sensors.mean)
+        curves, marked = self.curves, np.zeros(self.sensors.mean.shape, bool)
+        at = np.ptp(curves.values, axis=1) > _NOTABLE_MOVE
+        marked[curves.service[at], curves.column[at]] = True
+        return marked
+
+    def evidence(self, services: Ints, readings: Floats) -> tuple[Floats, Bools]:
+        """Return `Sensors.evidence` for the readings that matter."""
+        return self.sensors.evidence(services, readings, self.moving)
+
+    def check_unit(self, metrics: Metrics) -> None:
+        """Refuse utilisations in percent, if training had shares of 1."""
+        name, sensors = self.method.utilization or "", self.sensors
+        if name not in metrics.values or not (high := metrics.values[name] > NO_SHARE).any():
+            return
+        mostly = pd.Series(high).groupby(metrics.sample_service).mean() > 0.5
+        shares = (sensors.capacity == 1) & ~np.isnan(sensors.mean[:, sensors.main])
+        names = metrics.services[mostly.index[mostly]].intersection(sensors.services[shares])
+        if len(names):
+            raise InputError(
+                f"Training had {name!r} in shares of 1, but for {listed(names)} it is now mostly "
+                f"above {NO_SHARE}. If it is a percentage, divide it by 100."
+            )
 
     @cached_property
     def _views(self) -> dict[bytes, "View"]:
@@ -167,18 +205,35 @@ class View:
         totals = fitted.traffic.apis.iloc[apis]
         self.traces = (totals["weight"] ** 2 / totals["square"]).to_numpy()
         self._intervals = totals["intervals"].to_numpy()
-        self.size = fitted.calibration.effective_size(self.traces, self._intervals)
+        sampled = np.minimum(self.traces, sampled_per_api(len(fitted.apis)))
+        self.size = fitted.calibration.effective_size(sampled, self._intervals)
 
     @cached_property
     def touches(self) -> sparse.csr_array:
         """APIs by services: non-zero where the service's metrics bear on the API."""
-        seen: Any = sum(summing(side, len(self.services)) for side in self._sides.T)
-        return sparse.csr_array(self.replay.count @ seen.T).sorted_indices()
+        return touching(self.replay.count, self._sides, len(self.services))
 
     def slowdowns(self, readings: Floats, factors: Floats | None = None) -> Floats:
         """Return kinds by states, for the mean."""
         slowdowns = self.fitted.slowdowns(self.kinds, self.services, readings)
         return slowdowns if factors is None else slowdowns * factors
+
+    def _as_recorded(self, readings: Floats) -> Bools:
+        """Return kinds by states: marks those whose main service has no readings.
+
+        They keep the variety of the states that each API met in training. Those that never had
+        metrics met no slowdown, so either way is the same for them.
+        """
+        return np.pad(np.isnan(readings).all(axis=1), ((0, 1), (0, 0)))[self._main]
+
+    def mean(self, readings: Floats, factors: Floats | None = None) -> Floats:
+        """Return APIs by states."""
+        return self.replay.mean(self.slowdowns(readings, factors), self._as_recorded(readings))
+
+    def parts(self, readings: Floats, factors: Floats | None = None) -> sparse.csr_array:
+        """Return APIs by kinds for one state: milliseconds that add up to the mean."""
+        slowdown, as_recorded = self.slowdowns(readings, factors), self._as_recorded(readings)
+        return self.replay.mean.parts(slowdown[:, 0], as_recorded[:, 0])
 
     def responses(self, readings: Floats) -> Floats:
         """Return kinds by states, for the replay.
@@ -201,9 +256,7 @@ class View:
 
     def distribution(self, readings: Floats, factors: Floats | None = None) -> Floats:
         """Return states by APIs by sorted draws of latency."""
-        # Kinds without their main reading replay as recorded, and so keep the variety of training's
-        # states. Those that never had metrics met no slowdown, so either way is the same for them.
-        as_recorded = np.pad(np.isnan(readings).all(axis=1), ((0, 1), (0, 0)))[self._main]
+        as_recorded = self._as_recorded(readings)
         latencies = self.replayed(self.responses(readings), factors, as_recorded)
         if self.fitted.calibration.reshapes:
             if factors is None and not as_recorded.any():

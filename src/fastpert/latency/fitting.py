@@ -106,7 +106,7 @@ def _calibrate(
     readings = trial.read(metrics, view.services, times)
     if trial.sensors.main >= 0:
         # The trial can only guess at a load that came later. The final model has learned it.
-        thin = trial.sensors.evidence(view.services, readings)[1][:, trial.sensors.main]
+        thin = trial.evidence(view.services, readings)[1][:, trial.sensors.main]
         guessed = view.touches @ (thin & (times >= cut)).astype(float) > 0
         rows = rows[~guessed[api[rows], state[rows]]]
     if not fair[rows].any():

@@ -14,6 +14,7 @@ from fastpert.latency.recency import recency
 from fastpert.latency.rows import make_rows, metric_sources
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import Met, blend, describe
+from fastpert.latency.unknown import without_unknown
 from fastpert.latency.variants import specialised
 from fastpert.latency.waits import with_waits
 from fastpert.tables.metrics import Metrics
@@ -27,23 +28,25 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
             f"The model reads {listed(method.features)}, but these traces have no metrics, so "
             "their busy times would pass for usual ones. Build them with build(spans, metrics)."
         )
-    summary = without_backlogs(summary, metrics, method).with_kinds(
-        pd.concat([known, summary.kinds[~summary.kinds.index.isin(known.index)]])
-    )
-    summary = specialised(summary, fitted.variants)
+    fitted.check_unit(metrics)
+    usable = without_unknown(fitted, without_backlogs(summary, metrics, method), metrics)
+    if usable is None:
+        return fitted
+    kinds = pd.concat([known, usable.kinds[~usable.kinds.index.isin(known.index)]])
+    summary = specialised(usable.with_kinds(kinds), fitted.variants)
     weight = recency(summary, None)
     learned, unfavoured = learned_part(summary, metrics, method)
     rows = make_rows(learned, metrics, method, metric_sources(summary, metrics, method))
     response, old = np.ones(len(rows)), np.flatnonzero(rows.kind < len(known))
     for mine in split_by(rows.interval[old] // 64, len(rows.times) // 64 + 1):
         mine = old[mine]
-        (kinds, kind), (times, time) = (
+        (present, kind), (times, time) = (
             np.unique(x[mine], return_inverse=True) for x in (rows.kind, rows.interval)
         )
         if len(mine):
-            services = fitted.services_seen_by(kinds)
+            services = fitted.services_seen_by(present)
             readings = fitted.read(metrics, services, rows.times[times])
-            response[mine] = fitted.responses(kinds, services, readings)[kind, time]
+            response[mine] = fitted.responses(present, services, readings)[kind, time]
     usual = np.append(fitted.usual, summary.usual[len(known) :])
     met = Met.of(learned, rows, response, usual, weight * unfavoured, method)
     new = describe(summary, weight, met)
@@ -53,6 +56,7 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
     traffic = blend(fitted.traffic, new, decay, rows.mean_by_kind(met.slowdown, 1.0))
     return replace(
         fitted,
+        sensors=fitted.sensors.with_services(kinds["service"]),
         traffic=with_waits(traffic),
         until=max(fitted.until, int(rows.times[-1])),
         usual=usual,

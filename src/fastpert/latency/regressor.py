@@ -205,7 +205,7 @@ class FastPERTRegressor(RegressorMixin, Estimator):
             state: A metric table, of which each service's or instance's newest row counts; a dict
                 such as `{"cart": 0.8}`; or None for the conditions of training. A service that is
                 missing or stale keeps those conditions. A list of states, or a dict of named
-                tables, gives a row per state and API.
+                ones, gives a row per state and API.
             quantiles: Any, strictly between 0 and 1.
             slowdown: Factors on the own work of services, or of `(service, operation)` pairs.
             limit_ms: A limit, or one per API, for the column `exceedance`: its chance of being

@@ -1,6 +1,5 @@
 """Latency under any slowdowns: the mean, its parts, and a sample of its distribution."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,42 +10,12 @@ from fastpert._arrays import Bools, Floats, Ints, owners, positions_in, ratio, s
 from fastpert._sparse import entry_rows, summing, values_at, with_data
 from fastpert.graph.tasks import Tasks
 from fastpert.latency.circuit import Circuit
+from fastpert.latency.mean import Mean, Paths, Work
 from fastpert.latency.method import Method
 from fastpert.latency.summary import own_work
 from fastpert.latency.traffic import Traffic, shares_of, usual_delays
 
 _AVERAGED, _LEAST_AVERAGED, _MOST_AVERAGED = 3072, 16, 256  # Traces in all, and per API.
-
-
-@dataclass(frozen=True)
-class Mean:
-    """Mean latency as `direct @ s + shares @ (the longest paths of a circuit under s)`."""
-
-    direct: sparse.csr_array
-    circuit: Circuit | None = None
-    lengths: sparse.csr_array | None = None
-    shares: sparse.csr_array | None = None  # APIs by segments, stored at the sinks.
-    segment_shares: sparse.csr_array | None = None  # The same, at every segment of a trace.
-
-    @property
-    def size(self) -> int:
-        """The number of values that a call works on for each state."""
-        return 4 * self.direct.shape[1] + (0 if self.circuit is None else len(self.circuit.left))
-
-    def __call__(self, slowdowns: Floats) -> Floats:
-        """Return APIs by states, from kinds by states."""
-        mean = self.direct @ slowdowns
-        if self.circuit is not None:
-            mean += self.shares @ self.circuit.finish(self.lengths @ slowdowns)
-        return mean
-
-    def parts(self, slowdown: Floats) -> sparse.csr_array:
-        """Return APIs by kinds for one state: milliseconds that add up to the mean."""
-        parts = self.direct
-        if self.circuit is not None and self.segment_shares is not None:
-            on_path = self.circuit.on_longest_path(self.circuit.finish(self.lengths @ slowdown))
-            parts = parts + self.segment_shares.multiply(on_path).tocsr() @ self.lengths
-        return sparse.csr_array(parts.multiply(slowdown))
 
 
 class _Distribution(NamedTuple):
@@ -70,7 +39,7 @@ class Replay:
         per_request = sparse.diags_array(1 / traffic.apis["weight"].to_numpy()[apis])
         count, *sums = (per_request @ matrix[apis] for matrix in traffic.matrices)
         self.kinds = np.unique(count.indices)
-        self.count, self.work, self._path_count, self._path_work = (
+        self.count, self.work, self._path_count, self._path_work, self._recorded = (
             sparse.csr_array(matrix[:, self.kinds]) for matrix in (count, *sums)
         )
 
@@ -89,9 +58,8 @@ class Replay:
         paths, usual = self.method.paths, self.usual[self.kinds]
         if paths in ("all", "entry"):
             paper = self.method.loss == "squared"
-            return Mean(
-                sparse.csr_array(self._path_count.multiply(usual)) if paper else self._path_work
-            )
+            work = sparse.csr_array(self._path_count.multiply(usual)) if paper else self._path_work
+            return Mean(self._with_met(work))
         most = int(np.clip(_AVERAGED // len(self.traffic.apis), _LEAST_AVERAGED, _MOST_AVERAGED))
         drawn = self.traffic.drawn[self.apis]
         tasks, at, column, place = self._sample(drawn[:, spaced(drawn.shape[1], most)])
@@ -104,18 +72,25 @@ class Replay:
             delay = usual_delays(tasks, met, stalled) * (column >= 0)
             delay, direct = self._raked(delay, api[trace], column.clip(0), share[trace])
         circuit = Circuit.of(tasks, idle_waits=paths != "longest")
-        lengths = circuit.lengths(column, len(self.kinds), delay)
-        shape = (len(self.apis), lengths.shape[0])
+        more = delay * self._met(api[trace], column.clip(0))
+        lengths = Work(*(circuit.lengths(column, len(self.kinds), x) for x in (delay, more)))
+        shape = (len(self.apis), len(circuit.left))
         owner = np.zeros(shape[1], np.int64)
         owner[circuit.segment] = trace
+        at_sinks = sparse.csr_array((share, (api, circuit.sinks)), shape)
         everywhere = summing(api[owner], shape[0], share[owner])
-        return Mean(
-            direct,
-            circuit,
-            lengths,
-            sparse.csr_array((share, (api, circuit.sinks)), shape),
-            everywhere,
+        return Mean(self._with_met(direct), Paths(circuit, lengths, at_sinks, everywhere))
+
+    def _met(self, api: Ints, column: Ints) -> Floats:
+        """Return by what share more the recorded delays took. The paper's mean knows no APIs."""
+        if self.method.loss == "squared":
+            return np.zeros(len(api))
+        return (
+            ratio(values_at(self._recorded, api, column), values_at(self.work, api, column), 1) - 1
         )
+
+    def _with_met(self, work: sparse.csr_array) -> Work:
+        return Work(work, with_data(work, work.data * self._met(entry_rows(work), work.indices)))
 
     def _raked(
         self, delay: Floats, api: Ints, column: Ints, share: Floats

@@ -49,6 +49,7 @@ def answer(
 ) -> tuple[Floats, Ints]:
     """Return `work`'s values for every request, and the requests of APIs that the model lacks."""
     names = check_traces(traces).frame["api"].array
+    fitted.check_unit(traces.metrics)
     api = fitted.apis.get_indexer(names.categories)[names.codes]
     interval = traces.metrics.intervals(traces.start, fitted.method.join)
     result, lacking = np.empty((len(traces), width)), []
@@ -89,9 +90,7 @@ def means(fitted: Fitted, traces: Traces) -> Floats:
     """Return each request's expected latency, from its API and the metrics."""
 
     def work(chunk: Chunk) -> Floats:
-        return chunk.view.replay.mean(chunk.view.slowdowns(chunk.readings))[
-            chunk.api, chunk.state, None
-        ]
+        return chunk.view.mean(chunk.readings)[chunk.api, chunk.state, None]
 
     result, unseen = answer(fitted, traces, work, 1, draws=False)
     if len(unseen):
@@ -132,6 +131,7 @@ def exceedances(fitted: Fitted, traces: Traces, limit: Floats) -> Floats:
 def own_graph_means(fitted: Fitted, traces: Traces) -> Floats:
     """Return each request's expected latency given its own graph, whose delays are not used."""
     tasks, method = check_traces(traces).tasks, fitted.method
+    fitted.check_unit(traces.metrics)
     kind = fitted.kinds.index.get_indexer(tasks.kinds.index)[tasks.kind]
     kind = own_kinds(fitted.variants, traces.frame["api"], tasks.offsets, kind)
     plays = own_work(tasks) if method.paths == "critical" else np.ones(len(kind), bool)
@@ -145,7 +145,7 @@ def own_graph_means(fitted: Fitted, traces: Traces) -> Floats:
         services = fitted.services_seen_by(kinds)
         readings = fitted.read(traces.metrics, services, times[i * at_once : (i + 1) * at_once])
         slowdowns = fitted.slowdowns(kinds, services, readings)
-        delay[mine] = fitted.usual[kind[mine]] * slowdowns[place, state[mine] % at_once]
+        delay[mine] = fitted.delays[kind[mine]] * slowdowns[place, state[mine] % at_once]
     delay *= plays
     weights = (
         tasks.weights(method.paths)

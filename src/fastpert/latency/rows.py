@@ -178,6 +178,12 @@ def services_of(kinds: pd.DataFrame, services: pd.Index, source: Ints, method: M
     return sides
 
 
+def touching(count: sparse.csr_array, sides: Ints, services: int) -> sparse.csr_array:
+    """Turn rows by kinds into rows by services, given the services that each kind sees."""
+    seen = sparse.csr_array(sum(summing(side, services) for side in sides.T))
+    return sparse.csr_array(count @ seen.T).sorted_indices()
+
+
 def spaced_sample(sample: Sample, times: Ints, most_tasks: int = 2**21) -> Sample:
     """Return the sampled traces of some intervals, thinned evenly if they have too many tasks."""
     rows = np.flatnonzero(positions_in(times, sample.frame["interval"].to_numpy()) >= 0)

@@ -12,11 +12,11 @@ from fastpert._sparse import entry_rows, summing
 from fastpert.errors import InputError, check_choice, check_range, listed
 from fastpert.latency.calibration import upper_level
 from fastpert.latency.fitted import Fitted, View
+from fastpert.latency.sensors import NO_SHARE
 from fastpert.latency.states import Slowdown, State, read_slowdown, read_state, stated_readings
 
 _VALUES_AT_ONCE = 2**22
 _FEW_TRACES = 20
-_NO_SHARE = 10  # Utilisation this many times the capacity is most likely a percentage.
 _GROUPINGS = {"service": ["service"], "operation": ["service", "operation"]}
 
 
@@ -41,7 +41,7 @@ def what_if(
     limit_ms: Any,
 ) -> pd.DataFrame:
     """Return a row per API, or per state and API."""
-    labels, states = _labelled(state)
+    labels, states = _labelled(fitted, state)
     view = fitted.view()
     stated = np.stack([stated_readings(fitted, one) for one in states], axis=2)
     factors = read_slowdown(view, slowdown)
@@ -62,9 +62,16 @@ def what_if(
     )
 
 
-def _labelled(state: Any) -> tuple[list[Any] | None, list[State]]:
-    """Tell one state from a list of them, or from a dict of named tables."""
-    if isinstance(state, Mapping) and any(isinstance(one, pd.DataFrame) for one in state.values()):
+def _labelled(fitted: Fitted, state: Any) -> tuple[list[Any] | None, list[State]]:
+    """Tell one state from a list of them, or from a dict of named ones."""
+
+    def is_state(value: Any) -> bool:
+        if isinstance(value, Mapping | pd.Series):
+            names = list(set(value.keys()) - set(fitted.method.features))
+            return bool(fitted.sensors.services.isin(names).any())
+        return isinstance(value, pd.DataFrame)
+
+    if isinstance(state, Mapping) and any(map(is_state, state.values())):
         return list(state), list(state.values())
     if not isinstance(state, list | tuple):
         return None, [state]
@@ -83,8 +90,8 @@ def _columns(
 ) -> dict[str, Any]:
     """Return each column as states by APIs."""
     readings = stated[view.fitted.sensors.source[view.services]]
-    columns: dict[str, Any] = {"mean_ms": view.replay.mean(view.slowdowns(readings, factors)).T}
-    share, thin = view.fitted.sensors.evidence(view.services, readings)
+    columns: dict[str, Any] = {"mean_ms": view.mean(readings, factors).T}
+    share, thin = view.fitted.evidence(view.services, readings)
     least = np.ones((len(view.apis), readings.shape[2]))
     np.minimum.at(
         least, entry_rows(view.touches), share.min(axis=1, initial=1)[view.touches.indices]
@@ -125,7 +132,7 @@ def _reasons(view: View, stated: Floats, thin: Bools, missing: Bools) -> Any:
     if sensors.main >= 0:
         capacity = sensors.capacity[view.services, None]
         marks["training had shares of 1, and {} looks like a percentage"] = (capacity == 1) & (
-            stated[:, sensors.main] > _NO_SHARE
+            stated[:, sensors.main] > NO_SHARE
         )
     marked = thin.any(axis=1) | np.any(list(marks.values()), axis=0)
     for state, api in zip(*np.nonzero((touches @ marked.astype(float)).T), strict=True):
@@ -153,10 +160,8 @@ def explain(fitted: Fitted, state: State, slowdown: Slowdown, by: str) -> pd.Dat
     """Return APIs by services or operations: milliseconds that add up to the mean."""
     view = fitted.view()
     group, names = _grouping(view, by)
-    slowdowns = view.slowdowns(
-        read_state(fitted, state)[view.services, :, None], read_slowdown(view, slowdown)
-    )
-    parts = view.replay.mean.parts(slowdowns[:, 0]) @ summing(group, len(names)).T
+    readings = read_state(fitted, state)[view.services, :, None]
+    parts = view.parts(readings, read_slowdown(view, slowdown)) @ summing(group, len(names)).T
     return pd.DataFrame(parts.toarray(), fitted.apis.rename("api"), names)
 
 
@@ -167,12 +172,11 @@ def relief(fitted: Fitted, state: State, factor: float, by: str) -> pd.DataFrame
     for api, name in enumerate(fitted.apis):
         view = fitted.view(np.array([api]))
         group, names = _grouping(view, by)
-        readings, mean = everything[view.services, :, None], view.replay.mean
-        now = view.slowdowns(readings)
-        eased = now * np.where(group[:, None] == np.arange(len(names)), factor, 1)
+        now = view.mean(readings := everything[view.services, :, None])
+        eased = np.where(group[:, None] == np.arange(len(names)), factor, 1)
         table = {
-            "ms": summing(group, len(names)) @ mean.parts(now[:, 0]).sum(axis=0),
-            "gain_ms": (mean(now) - mean(eased))[0],
+            "ms": summing(group, len(names)) @ view.parts(readings).sum(axis=0),
+            "gain_ms": (now - view.mean(readings, eased))[0],
         }
         if by == "service":
             quiet = np.repeat(readings, len(names), axis=2)
@@ -184,6 +188,6 @@ def relief(fitted: Fitted, state: State, factor: float, by: str) -> pd.DataFrame
                 np.fmin(quiet, sensors.knots[view.services, :, :1]),
                 quiet,
             )
-            table["quiet_gain_ms"] = (mean(now) - mean(view.slowdowns(quiet)))[0]
+            table["quiet_gain_ms"] = (now - view.mean(quiet))[0]
         tables[name] = pd.DataFrame(table, names).sort_values("gain_ms", ascending=False)
     return pd.concat(tables, names=["api"])

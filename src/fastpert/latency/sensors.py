@@ -1,6 +1,6 @@
 """What training saw of each service's metrics: ranges, knots and evidence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ _LEAST_TRACED = 0.1  # Of the tasks of a service's median interval, for a readin
 _NEAR, _NEAR_UTILIZATION = 0.1, 0.05  # To each side: of the range seen, and of the capacity.
 _UNITS = ((1.0, 3), (100.0, 150))  # A capacity, and the highest reading that surely has it.
 _SPIKE, _FEW = 10, 0.005
+NO_SHARE = 10  # Utilisation this many times the capacity is most likely a percentage.
 _KNEE = 0.9
 _SPREADS = 3  # Slopes act on readings clipped at this many standard deviations.
 
@@ -92,6 +93,26 @@ class Sensors:
             rows.services, rows.source, knots, mean, median, spread, intervals, capacity, load, main
         )
 
+    def with_services(self, names: pd.Series) -> "Sensors":
+        """Return the sensors with any further services after the others, as ones never measured."""
+        services = self.services.append(pd.Index(names, object).difference(self.services))
+
+        def padded(array: Floats, value: float = np.nan) -> Floats:
+            more = np.full((len(services) - len(array), *array.shape[1:]), value, array.dtype)
+            return np.concatenate([array, more])
+
+        return replace(
+            self,
+            services=services,
+            source=np.append(self.source, np.arange(len(self.source), len(services))),
+            knots=padded(self.knots),
+            mean=padded(self.mean),
+            median=padded(self.median),
+            spread=padded(self.spread),
+            intervals=padded(self.intervals, 0),
+            capacity=padded(self.capacity, self.capacity.max()),
+        )
+
     @property
     def borrowed(self) -> Bools:
         """Marks services that read a caller's metrics."""
@@ -121,10 +142,11 @@ class Sensors:
         np.fmax.at(farthest, rows.cell_interval, distance)
         return pd.unique(np.argsort(-farthest, axis=0, kind="stable").ravel())
 
-    def evidence(self, service: Ints, readings: Floats) -> tuple[Floats, Bools]:
+    def evidence(self, service: Ints, readings: Floats, moving: Bools) -> tuple[Floats, Bools]:
         """Return the share of traced intervals near readings, and whether they are too few.
 
-        `readings` runs over services, columns and states, and so do both results.
+        `readings` runs over services, columns and states, and so do both results. Only load
+        and the services and columns that are marked as `moving` delays are judged.
         """
         low, high = (self.knots[service, :, end, None] for end in (0, -1))
         near = _NEAR * np.maximum(high - low, np.abs(high))
@@ -139,9 +161,12 @@ class Sensors:
         below, upto = (
             np.take_along_axis(counts, end.clip(0, _BINS).astype(int), 2) for end in ends
         )
-        beyond = (readings > high + near / 4) | (readings < low - near)
+        # Less load than was seen does no harm, but less of another metric may.
+        beyond = (readings > high + near / 4) | (
+            readings < low - np.where(self.load[:, None], near, near / 4)
+        )
         total, found = counts[:, :, -1:], np.where(beyond, 0, upto - below)
-        judged = self.load[:, None] & ~np.isnan(readings) & (total > 0)
+        judged = (self.load | moving[service])[:, :, None] & ~np.isnan(readings) & (total > 0)
         return np.where(judged, ratio(found, total), 1), judged & (found < LEAST_EVIDENCE)
 
 

@@ -10,14 +10,14 @@ import numpy as np
 from fastpert._arrays import Floats, ratio
 from fastpert.latency.rows import Rows
 
-_STALL, _CHANCE = 2.5, 3.0
+STALL, _CHANCE = 2.5, 3.0  # Times the prediction, and the allowance for few tasks.
 _LEAST_ORDINARY, _STEPS = 0.01, 8
 _TINY = 1e-9
 
 
 def stall_bound(size: Floats) -> Floats:
     """Return how many times its prediction the mean of `size` delays may be without a stall."""
-    return _STALL * (1 + _CHANCE / np.sqrt(size))
+    return STALL * (1 + _CHANCE / np.sqrt(size))
 
 
 def with_stalls(response: Floats, floor: Floats) -> Floats:

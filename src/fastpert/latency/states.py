@@ -15,7 +15,7 @@ from fastpert.tables.metrics import summarise
 from fastpert.tables.workloads import workload_name
 
 State: TypeAlias = pd.DataFrame | Mapping[str, Any] | pd.Series | None
-Slowdown: TypeAlias = Mapping[Any, float] | None
+Slowdown: TypeAlias = Mapping[Any, float] | pd.Series | None
 
 
 def read_state(fitted: Fitted, state: State) -> Floats:
@@ -113,7 +113,7 @@ def _newest_rows(state: pd.DataFrame, source: Ints, max_age: int) -> Ints:
 
 def read_slowdown(view: View, slowdown: Slowdown) -> Floats | None:
     """Return the factor on each kind's own work, as kinds by one state."""
-    if not slowdown:
+    if slowdown is None or not len(slowdown):
         return None
     kinds = view.fitted.kinds
     service, operation = kinds["service"].to_numpy(), kinds["operation"].to_numpy()

@@ -1,12 +1,14 @@
 """All that a fit needs from any number of traces, in bounded size. Summaries merge."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fastpert._arrays import Array, Floats, Ints, ratio, run_starts, scramble
+from fastpert._arrays import Array, Bools, Floats, Ints, ratio, run_starts, scramble
 from fastpert._kernels import in_threads
 from fastpert._sparse import entry_rows, renumbered, summing, values_at
 from fastpert.graph.tasks import UNAWAITED, Tasks, join_tasks, merge_kinds
@@ -86,10 +88,33 @@ class Summary:
         """Return the part whose APIs have enough traces, or None if none has."""
         api = self.groups["api"].array.codes
         common = np.bincount(api, self.groups["traces"]) >= least_traces
-        if common.all() or not common.any():
-            return self if common.any() else None
-        sample = self.sample.take(np.flatnonzero(common[self.sample.frame["api"].array.codes]))
-        return _merge_groups([self.take(np.flatnonzero(common[api]))], sample)
+        return self._keeping(common[api], common[self.sample.frame["api"].array.codes])
+
+    def without(self, marked: Bools, spared: Bools | bool) -> tuple["Summary | None", int]:
+        """Return the part that isn't `marked`, if any, and how many traces the rest has.
+
+        `marked` runs over sorted intervals and APIs. An API that would be left without sampled
+        traces stays whole if it is `spared`, and otherwise goes.
+        """
+        times, frames = np.unique(self.groups["interval"]), (self.groups, self.sample.frame)
+        apis = [frame["api"].array.codes for frame in frames]
+        groups, traces = (
+            ~marked[np.searchsorted(times[:-1], frame["interval"].to_numpy()), api]
+            for frame, api in zip(frames, apis, strict=True)
+        )
+        emptied = np.bincount(apis[1][traces], minlength=marked.shape[1]) == 0
+        emptied |= np.bincount(apis[0][groups], minlength=marked.shape[1]) == 0
+        groups, traces = (
+            np.where(emptied[api], (emptied & spared)[api], kept)
+            for api, kept in zip(apis, (groups, traces), strict=True)
+        )
+        return self._keeping(groups, traces), int(self.groups["traces"][~groups].sum())
+
+    def _keeping(self, groups: Bools, traces: Bools) -> "Summary | None":
+        if groups.all() or not groups.any():
+            return self if groups.any() else None
+        sample = self.sample.take(np.flatnonzero(traces))
+        return _merge_groups([self.take(np.flatnonzero(groups))], sample)
 
     def take(self, groups: Ints) -> "Summary":
         """Return some of the groups, with the whole sample."""
@@ -195,7 +220,7 @@ def _merge_groups(parts: list[Summary], sample: Sample) -> Summary:
     groups, group = _sum_rows(join_frames([part.groups for part in parts]))
     # Every API keeps the same intervals first, so that their tasks still share rows.
     lot = scramble(groups["interval"].to_numpy())
-    kept = _lowest(groups["api"].array.codes, lot, GROUPS, len(groups))
+    kept = _lowest(groups["api"].array.codes, lot, partial(_share, GROUPS))
     place = np.full(len(groups), -1)
     place[kept] = np.arange(len(kept))
     total = summing(place[group], len(kept))
@@ -209,15 +234,23 @@ def _merge_groups(parts: list[Summary], sample: Sample) -> Summary:
     return Summary(groups, *matrices, Sample(frame, sample.tasks))  # type: ignore[call-arg]
 
 
+def sampled_per_api(apis: int) -> int:
+    """Return the most whole traces that a summary keeps of each of so many APIs."""
+    return min(_share(SAMPLE_TRACES, apis), MOST_SAMPLED_PER_API)
+
+
+def _share(budget: int, apis: int) -> int:
+    return max(budget // max(apis, 1), LEAST_PER_API)
+
+
 def _drawn(frame: pd.DataFrame) -> Ints:
-    api, lot = frame["api"].array.codes, frame["lot"].to_numpy()
-    return _lowest(api, lot, SAMPLE_TRACES, MOST_SAMPLED_PER_API)
+    return _lowest(frame["api"].array.codes, frame["lot"].to_numpy(), sampled_per_api)
 
 
-def _lowest(api: Ints, lot: Array, budget: int, most: int) -> Ints:
+def _lowest(api: Ints, lot: Array, share_of: Callable[[int], int]) -> Ints:
     """Return the rows with each API's lowest lots. More APIs never let one keep more."""
     sizes = np.bincount(api)
-    share = min(max(budget // max(1, int(np.count_nonzero(sizes))), LEAST_PER_API), most)
+    share = share_of(int(np.count_nonzero(sizes)))
     if sizes.max(initial=0) <= share:
         return np.arange(len(api))
     order = np.argsort(lot, kind="stable")

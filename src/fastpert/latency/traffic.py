@@ -17,8 +17,8 @@ from fastpert.latency.rows import Rows
 from fastpert.latency.stalls import find_stalls, with_stalls
 from fastpert.latency.summary import Sample, Summary, own_work
 
-_REPLAYED = 18_432  # Traces in all; the next two are per API.
-_LEAST_REPLAYED = 128
+_REPLAYED, _REPLAYED_OF_MANY = 18_432, 2**17  # Traces in all; the next three are per API.
+_LEAST_REPLAYED, _ENOUGH_REPLAYED = 128, 1024
 MOST_REPLAYED = 2048
 _LEAST_SLOWDOWN = 0.05  # The paper's trees can predict a negative delay.
 
@@ -40,6 +40,7 @@ class Traffic:
         floor: The share of each kind's mean that stalls make up, which no metric moves.
         shortfall: What each task takes beyond its scaled delay, per unit of response above usual.
         bursts: The tasks whose delay follows the response in another way than by scaling.
+        recorded: Like `work`, at the slowdowns that each API met.
     """
 
     apis: pd.DataFrame
@@ -55,20 +56,23 @@ class Traffic:
     floor: Floats = field(default_factory=lambda: np.zeros(0))
     shortfall: Floats = field(default_factory=lambda: np.zeros(0))
     bursts: Bursts = field(default_factory=Bursts)
+    recorded: sparse.csr_array = field(default_factory=lambda: sparse.csr_array((0, 0)))
 
     def __post_init__(self) -> None:
         if not len(self.floor):  # Saved in format version 1, which set no stalls apart.
             vars(self).update(stalled=np.zeros_like(self.met), floor=np.zeros(self.count.shape[1]))
         if not len(self.shortfall):
             vars(self).update(shortfall=np.zeros_like(self.met))
+        if not self.recorded.shape[0]:
+            vars(self).update(recorded=self.work.copy())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Traffic.__init__(self, **state)
 
     @property
     def matrices(self) -> tuple[sparse.csr_array, ...]:
-        """The four matrices, in the order of the fields."""
-        return (self.count, self.work, self.path_count, self.path_work)
+        """The five matrices, in the order of the fields."""
+        return (self.count, self.work, self.path_count, self.path_work, self.recorded)
 
 
 @dataclass(frozen=True)
@@ -163,6 +167,7 @@ def describe(
         relieved(path_delay),
         shapes=np.unique(tasks.shapes()),
         floor=met.floor,
+        recorded=delay,
         **drawn,
     )
 
@@ -182,7 +187,7 @@ def blend(old: Traffic, new: Traffic, decay: float, slowdown: Floats) -> Traffic
     before = [into[0] @ renumbered(m, np.arange(m.shape[1]), len(kinds)) for m in old.matrices]
     after = [into[1] @ matrix for matrix in new.matrices]
     count, work = _pooled(before[:2], after[:2], slowdown)
-    path_count, path_work = _pooled(before[2:], after[2:], slowdown)
+    path_count, path_work = _pooled(before[2:4], after[2:4], slowdown)
     faded = old.apis.assign(square=old.apis["square"] * fade)
     apis = pd.DataFrame(
         into[0] @ faded.to_numpy() + into[1] @ new.apis.to_numpy(), names, new.apis.columns
@@ -205,7 +210,8 @@ def blend(old: Traffic, new: Traffic, decay: float, slowdown: Floats) -> Traffic
     spent = before[1].sum(axis=0), after[1].sum(axis=0) * slowdown
     old_floor = np.pad(old.floor, (0, len(kinds) - len(old.floor)))
     floor = ratio(spent[0] * old_floor + spent[1] * new.floor, spent[0] + spent[1])
-    return Traffic(apis, count, work, path_count, path_work, shapes=shapes, floor=floor, **drawn)
+    sums, recorded = (count, work, path_count, path_work), before[4] + after[4]
+    return Traffic(apis, *sums, shapes=shapes, floor=floor, recorded=recorded, **drawn)
 
 
 def _pooled(
@@ -235,7 +241,8 @@ def _mean_slowdown(met: Met) -> sparse.csr_array:
 
 
 def _draws(apis: int, most: int) -> int:
-    return min(max(_REPLAYED // apis, _LEAST_REPLAYED), most)
+    of_many = min(_REPLAYED_OF_MANY // apis, _ENOUGH_REPLAYED)
+    return min(max(_REPLAYED // apis, of_many, _LEAST_REPLAYED), most)
 
 
 def _candidates(sample: Sample, rows: Rows, apis: int, most_draws: int) -> Sample:

@@ -1,7 +1,7 @@
 """Kinds of task that are other work in one API than in the rest, and so get a row of their own.
 
-A lookup and a report can both be a database's "query". A wait of 20 ms multiplies the one and hardly
-shows in the other, so one slowdown can't serve both.
+A lookup and a report can both be a database's "query". A wait of 20 ms multiplies the one and
+hardly shows in the other, so one slowdown can't serve both.
 """
 
 from dataclasses import replace

@@ -1,0 +1,66 @@
+"""Requests that met conditions which a fitted model can't tell, or has never seen.
+
+A refresh divides out the slowdown that requests met. Where that is a guess, its error would go into
+the delays of every state.
+"""
+
+import numpy as np
+
+from fastpert._arrays import Bools, Floats
+from fastpert._sparse import summing
+from fastpert.errors import InputError, listed, warn
+from fastpert.latency.fitted import Fitted, View
+from fastpert.latency.rows import services_of, touching
+from fastpert.latency.sensors import queueing
+from fastpert.latency.summary import Summary
+from fastpert.tables.metrics import Metrics
+
+_READINGS_AT_ONCE = 2**20
+_FURTHEST = 1.5  # Times the highest 1 / (1 - u) of training.
+
+
+def without_unknown(fitted: Fitted, summary: Summary, metrics: Metrics) -> Summary | None:
+    """Leave out such requests, other than a new API's only ones, and say how many."""
+    view, sensors, apis = fitted.view(), fitted.sensors, summary.groups["api"].array
+    times = np.unique(summary.groups["interval"].to_numpy())
+    parts = np.array_split(times, len(times) * len(view.services) // _READINGS_AT_ONCE + 1)
+    missing, beyond = np.concatenate(
+        [_unknown(view, fitted.read(metrics, view.services, part)) for part in parts], axis=2
+    )
+    sides = services_of(summary.kinds, sensors.services, sensors.source, fitted.method)
+    count = summing(apis.codes, len(apis.categories)) @ summary.count
+    touches = touching(count, sides, len(sensors.services))[:, view.services]
+    marked = (touches @ (missing | beyond).astype(np.float32)).T > 0
+    rest, left_out = summary.without(marked, spared=~apis.categories.isin(fitted.apis))
+    if not left_out:
+        return summary
+    names, touched = sensors.services[sensors.source[view.services]], touches.sum(axis=0) > 0
+    lacking, busier = (names[touched & marks.any(axis=1)].unique() for marks in (missing, beyond))
+    if rest is None and not len(busier):
+        raise InputError(
+            f"The model reads {listed(fitted.method.features)}, but these traces have no metrics "
+            f"for {listed(lacking)}, so their busy times would pass for usual ones. Build them "
+            "with build(spans, metrics), from a table that covers their times."
+        )
+    reasons = {
+        f"no fresh metrics for {listed(lacking)}": lacking,
+        f"more load on {listed(busier)} than training had, which only a new fit learns": busier,
+    }
+    warn(
+        f"The refresh leaves out {left_out:,} of {summary.groups['traces'].sum():,.0f} requests. "
+        f"They met {' or '.join(words for words, found in reasons.items() if len(found))}."
+    )
+    return rest
+
+
+def _unknown(view: View, readings: Floats) -> tuple[Bools, Bools]:
+    """Return services by times, twice: lacks readings that matter, and is busier than ever."""
+    sensors, matters = view.fitted.sensors, view.fitted.moving[view.services, :, None]
+    missing = (matters & np.isnan(readings)).any(axis=1) & view.missing(readings)
+    if sensors.main < 0:
+        return missing, np.zeros_like(missing)
+    now, highest = (
+        queueing(x / sensors.capacity[view.services, None])
+        for x in (readings[:, sensors.main], sensors.knots[view.services, sensors.main, -1:])
+    )
+    return missing, now > _FURTHEST * highest
