@@ -102,5 +102,17 @@ def two_services(cpu, delay, per_interval=40, noise=0.2, seed=0, **more):
     return spans, metrics
 
 
+def as_apis(**tables):
+    """Join several results of `two_services` as APIs of those names, with the first's metrics."""
+    parts = [
+        spans.assign(
+            trace_id=spans["trace_id"] + 10**7 * i,
+            operation=spans["operation"].mask(spans["service"] == "web", name),
+        )
+        for i, (name, (spans, _)) in enumerate(tables.items())
+    ]
+    return pd.concat(parts, ignore_index=True), next(iter(tables.values()))[1]
+
+
 def fit(spans, metrics=None, **params):
     return fp.FastPERTRegressor(**params).fit(fp.TracePERTGraph().build(spans, metrics))

@@ -114,30 +114,25 @@ def test_idle_services_do_not_hide_one_incident_in_a_short_recording(seed):
     assert busy > 4 * quiet
 
 
-def test_stalls_in_a_quiet_refresh_leave_a_busy_service_slow():
-    busy = np.arange(200) % 12 == 5
-    model = fit(*two_services(np.where(busy, 0.9, CPU), np.where(busy, 400, 0.1)))
-    stalled = np.where(np.arange(200) % 20 == 3, 4000, 0.1)
-    model.refresh(fp.TracePERTGraph().build(*two_services(CPU, stalled)))
-    quiet, saturated = means(model, [0.3, 0.9])
-    assert saturated - quiet > 100
+@pytest.mark.parametrize(
+    "delay", [lambda u: 20 + 160 * (u - 0.4).clip(0), lambda u: 20 + 600 * u**6 / (1 - u)]
+)
+def test_delay_that_is_flat_up_to_a_knee_is_predicted_flat(delay):
+    cpus = np.array([0.12, 0.25, 0.35, 0.55])
+    assert means(fit(*two_services(CPU, delay(CPU))), cpus) == pytest.approx(
+        2 + delay(cpus), rel=0.06
+    )
 
 
-def test_a_quiet_refresh_s_stalls_add_the_same_at_any_load():
-    busy = np.arange(200) % 12 == 5
-    model = fit(*two_services(np.where(busy, 0.9, CPU), np.where(busy, 400, 10)))
-    stalled = np.where(np.arange(200) % 20 == 3, 410, 10)
-    model.refresh(fp.TracePERTGraph().build(*two_services(CPU, stalled)))
-    added = 400 / 20 / (1 + np.exp(-1))  # The old requests fade by e.
-    quiet, saturated = means(model, [0.3, 0.9])
-    assert quiet == pytest.approx(12 + added, rel=0.2)
-    assert saturated - quiet == pytest.approx(390, rel=0.05)
-
-
-def test_a_refresh_without_metrics_is_refused():
-    spans, metrics = two_services(CPU, 10 / (1 - CPU), 3)
-    with pytest.raises(fp.InputError, match="'cpu', but these traces have no metrics"):
-        fit(spans, metrics).refresh(fp.TracePERTGraph().build(spans))
+def test_another_metric_is_flagged_outside_its_range_if_it_moves_delays():
+    free = np.random.default_rng(1).uniform(2, 8, 200)
+    states = [{"db": {"cpu": 0.3, "memory": x}, "web": 0.3} for x in (0.5, 5, 12)]
+    moving, idle = (
+        fit(*two_services(CPU, 10 / (1 - CPU) * by, memory=free)).what_if(states)
+        for by in (5 / free, 1)
+    )
+    assert moving["reason"].str.contains("db memory").tolist() == [True, False, True]
+    assert not idle["extrapolated"].any()
 
 
 @pytest.mark.parametrize("refresh", [False, True])

@@ -119,6 +119,13 @@ def test_the_drift_report_shows_failures_that_its_errors_leave_out():
     assert report["failed"].tolist() == pytest.approx([1 / 3, 1])
     assert report["requests"].tolist() == [600, 0]
     assert set(report["status"]) == {"failing"}
+    outage = fp.drift_report(model, fp.TracePERTGraph().build(spans.assign(error=True), metrics))
+    assert outage[["failed", "status"]].to_numpy().tolist() == [[1, "failing"]] * 2
+
+
+def test_predictions_of_another_shape_are_refused(traces):
+    with pytest.raises(fp.InputError, match=r"each of the 20,000 requests.*\(20000, 1\)"):
+        fp.latency_errors(traces.frame, traces.latency[:, None])
 
 
 def test_a_tail_that_has_gone_counts_as_faster():

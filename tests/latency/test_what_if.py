@@ -205,3 +205,10 @@ def test_a_state_that_cannot_mean_what_it_says_is_flagged():
     assert "no metrics for 'db'" in unmeasured
     assert "'web' looks like a percentage" in percent
     assert "db" not in percent
+
+
+def test_named_states_may_be_dicts_and_slowdowns_a_series(model, usual):
+    states, factor = {"usual": usual, "busy": usual | {"frontend": 0.7}}, {"frontend": 2.0}
+    answers = model.what_if(states, slowdown=pd.Series(factor))
+    for name, state in states.items():
+        pd.testing.assert_frame_equal(answers.loc[name], model.what_if(state, slowdown=factor))

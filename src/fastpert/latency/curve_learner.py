@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 
 from fastpert._arrays import Floats, Ints, offsets_of, owners, positions_in, ratio, spaced
+from fastpert.latency.credit import caller_leads, echoes
 from fastpert.latency.curves import Curves, locate
 from fastpert.latency.extrapolation import rises, senders
 from fastpert.latency.method import Method
 from fastpert.latency.rows import Rows
 from fastpert.latency.sensors import KNOTS, Sensors, queueing
-from fastpert.latency.signal import caller_leads, echoes, has_signal
+from fastpert.latency.signal import has_signal
 from fastpert.latency.slopes import fit_slopes, flattest, scaled_features
 
 # Real services stall at a knee rather than along a queue's curve. Trees that may only rise can't

@@ -7,9 +7,9 @@ import pandas as pd
 
 from fastpert._arrays import Bools, Floats, ratio
 from fastpert._sparse import summing
+from fastpert.latency.credit import by_level, mean_of
 from fastpert.latency.rows import Rows
 from fastpert.latency.sensors import Sensors
-from fastpert.latency.signal import by_level, mean_of
 
 # Priors on log slowdown. Per unit of log 1/(1-u), a simple queue has slope 1; per standard
 # deviation of another metric, nothing is expected.
