@@ -166,7 +166,8 @@ class FastPERTRegressor(RegressorMixin, Estimator):
         """Take in later traces at a fraction of a fit's cost.
 
         This learns new APIs, graphs and levels of delay. How delay responds to the metrics, and
-        the evidence for that, change only with `fit`.
+        the evidence for that, change only with `fit`. Requests without fresh metrics, or under far
+        more load than training had, are left out with a warning.
         """
         fitted = self._fitted()
         self.fitted_ = refreshed(fitted, _summary(_checked(X), fitted.method), X.metrics)
