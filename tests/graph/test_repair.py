@@ -2,7 +2,15 @@
 
 import pandas as pd
 import pytest
-from support import build, counted, extent, nodes, span_table, weight_of
+from support import (
+    assert_paths_sum_to_latency,
+    build,
+    counted,
+    extent,
+    nodes,
+    span_table,
+    weight_of,
+)
 
 import fastpert as fp
 from fastpert.graph import builder
@@ -199,3 +207,14 @@ def test_the_report_accounts_for_spans_and_escapes_names():
     assert "1 read = 0 kept + 1 left out" in repr(report)
     assert "&lt;script&gt;" in report._repr_html_()
     assert "<script>" not in report._repr_html_()
+
+
+@pytest.mark.parametrize(("second", "moved"), [(51, True), (51.2, False), (50, False)])
+def test_calls_in_a_row_stay_so_when_starts_are_cut_to_milliseconds(second, moved):
+    traces = build(
+        (1, None, "web", 0, 110), (2, 1, "a", 1, 51.6), (3, 1, "b", second, second + 50.3)
+    )
+    begin = 51.6 if moved else second
+    assert extent(traces, "b") == pytest.approx((begin, begin + 50.3))
+    assert counted(traces.report.repaired, "rounded") == moved
+    assert_paths_sum_to_latency(traces)

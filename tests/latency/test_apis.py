@@ -37,6 +37,15 @@ def test_a_shared_wait_multiplies_a_short_task_and_not_a_long_one(mixed, then, t
     assert fp.drift_report(model, mixed)[["new_shapes", "new_calls"]].eq(0).all(axis=None)
 
 
+def test_a_heavy_api_that_avoided_busy_times_shares_the_knee_that_others_met():
+    cpu = np.random.default_rng(0).uniform(0.1, 0.88, 400)
+    slowdown = 1 + 20 * (cpu - 0.6).clip(0)
+    light, (heavy, _) = (two_services(cpu, ms * slowdown, n) for ms, n in ((40, 30), (100, 3)))
+    model = fit(*as_apis(get=light, report=(heavy[cpu[heavy["trace_id"] // 3] < 0.5], None)))
+    busy = model.what_if({"db": 0.85, "web": 0.3})
+    assert busy.loc["web report", "mean_ms"] == pytest.approx(602, rel=0.12)
+
+
 def test_without_a_state_an_api_that_runs_only_at_night_has_its_own_mean():
     day, night = (two_services(CPU, 1 + wait(CPU), 10, seed=seed) for seed in (0, 1))
     quiet = night[0][CPU[night[0]["trace_id"] // 10] < 0.2]

@@ -166,3 +166,14 @@ def test_one_spike_is_no_evidence_for_the_loads_below_it():
     model = fit(*two_services(np.where(np.arange(200) == 50, 1.5, CPU), 10 / (1 - CPU)))
     flags = model.what_if([{"db": u, "web": 0.3} for u in (0.58, 0.7)])["extrapolated"]
     assert flags.tolist() == [False, True]
+
+
+@pytest.mark.parametrize("fine", [range(60), range(140, 200)])
+def test_a_step_of_the_metrics_that_changes_is_followed(fine):
+    spans, metrics = two_services(CPU, 10 / (1 - CPU))
+    often = metrics[(metrics.index % 200).isin(fine)]
+    more = [often.assign(time=often["time"] - pd.Timedelta(seconds=s)) for s in range(10, 60, 10)]
+    cpus = np.array([0.15, 0.55])
+    assert means(fit(spans, pd.concat([metrics, *more])), cpus) == pytest.approx(
+        2 + 10 / (1 - cpus), rel=0.03
+    )

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from support import CPU, fit, two_services
+from support import CPU, as_apis, fit, two_services
 
 import fastpert as fp
 
@@ -62,7 +62,7 @@ def test_a_new_api_is_learned_even_under_unseen_load(model):
     spans, metrics = two_services(np.full(20, 0.95), np.full(20, 100))
     spans.loc[spans["trace_id"] % 2 == 0, "operation"] = "put"
     before = model.what_if(USUAL).loc["web get"]
-    with pytest.warns(fp.FastPERTWarning, match="400 of 800"):
+    with pytest.warns(fp.FastPERTWarning, match="800 of 800 .* except 400 of new APIs"):
         model.refresh(build(spans, metrics))
     assert model.apis_ == ["web get", "web put"]
     assert model.what_if(USUAL).loc["web get", "p95_ms"] == pytest.approx(before["p95_ms"], 0.01)
@@ -86,6 +86,20 @@ def test_metrics_under_another_name_are_refused(model):
 def test_percentages_are_refused_after_training_on_shares(model, call):
     with pytest.raises(fp.InputError, match="divide it by 100"):
         getattr(model, call)(build(*two_services(100 * CPU, 10 / (1 - CPU), 3)))
+
+
+def test_shares_are_refused_after_training_on_percentages():
+    model = fit(*two_services(100 * CPU, 10 / (1 - CPU), 3))
+    with pytest.raises(fp.InputError, match="multiply it by 100"):
+        model.refresh(build(*two_services(CPU, 10 / (1 - CPU), 3)))
+
+
+def test_a_new_heavy_api_leaves_the_own_graphs_of_others_alone(model):
+    light, heavy = (two_services(CPU, ms / (1 - CPU)) for ms in (10, 100))
+    model.refresh(build(*as_apis(get=light, report=heavy)))
+    assert model.predict(build(*light), own_graph=True) == pytest.approx(
+        2 + 10 / (1 - CPU.repeat(40)), rel=0.06
+    )
 
 
 def test_one_spike_is_no_percentage(model):

@@ -212,3 +212,8 @@ def test_named_states_may_be_dicts_and_slowdowns_a_series(model, usual):
     answers = model.what_if(states, slowdown=pd.Series(factor))
     for name, state in states.items():
         pd.testing.assert_frame_equal(answers.loc[name], model.what_if(state, slowdown=factor))
+
+
+def test_a_slowdown_without_a_service_is_refused(model):
+    with pytest.raises(fp.InputError, match="slowdown=2 must be a dict"):
+        model.what_if(slowdown=2)

@@ -19,7 +19,7 @@ LEFT_OUT = {
 
 # It can be repaired in several ways at once.
 REUSED_ID, ORPHAN, CYCLE, SHIFTED, CLIPPED, OUTLIVED, NAMELESS, ADOPTED = (1 << i for i in range(8))
-SHARED_ID, MESSAGE, WRAPPER, ODD_KIND = (1 << i for i in range(8, 12))
+SHARED_ID, MESSAGE, WRAPPER, ODD_KIND, ROUNDED = (1 << i for i in range(8, 13))
 REPAIRED = {
     REUSED_ID: "id reused by a different span; both kept",
     ORPHAN: "missing parent; attached to the root",
@@ -33,8 +33,9 @@ REPAIRED = {
     MESSAGE: "consumer or follows-from span; not awaited",
     WRAPPER: "wrapper that only times the call beside it; not awaited",
     ODD_KIND: "unknown span kind; taken as not stated",
+    ROUNDED: "start rounded down into the call before it; moved to that one's end",
 }
 
 # Strict mode accepts what tracers do by design, and what the user asked for.
 LEFT_OUT_BY_CHOICE = (OUTSIDE, NO_MATCH, LOW_COVERAGE, RARE_API)
-REPAIRED_BY_DESIGN = (SHARED_ID, MESSAGE, WRAPPER, ADOPTED)
+REPAIRED_BY_DESIGN = (SHARED_ID, MESSAGE, WRAPPER, ADOPTED, ROUNDED)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastpert._arrays import Bools, Ints
+from fastpert._arrays import NS_PER_MS, Bools, Ints
 from fastpert._kernels import kernel
 from fastpert.graph.faults import (
     CLIPPED,
@@ -13,6 +13,7 @@ from fastpert.graph.faults import (
     NAMELESS,
     ORPHAN,
     OUTLIVED,
+    ROUNDED,
     SHIFTED,
     WRAPPER,
 )
@@ -46,6 +47,7 @@ def align(
     parent, repairs, detached = trees.parent, trees.repairs, batch.detached
     begin, end, awaited = timeline
     shift = np.zeros(len(start), np.int64)
+    last = np.full(len(start), -1)  # Of each span's awaited calls so far, the one that ends last.
     for i in spans:
         up, length = parent[i], duration[i]
         if up < 0:
@@ -67,6 +69,12 @@ def align(
                 at = start[i]
             elif linked and abs(inside - start[i]) <= max_skew:
                 at, repairs[i] = inside, repairs[i] | SHIFTED
+        # Some tracers cut starts to the millisecond but not durations. Calls in a row then seem to
+        # overlap, and the time of each would pass for the caller's own work before the next.
+        before = last[up]
+        rounded = before >= 0 and start[i] % NS_PER_MS == 0 and not message
+        if rounded and begin[before] < at < end[before] < min(at + NS_PER_MS, end[up]):
+            at, repairs[i] = end[before], repairs[i] | ROUNDED
         shift[i] = at - start[i]
         overrun = at + length - end[up]
         small = overrun <= max(tolerance, length // _SMALL_OVERRUN)
@@ -76,6 +84,8 @@ def align(
         end[i] = max(begin[i], min(at + length, end[up]) if awaited[i] else at + length)
         if not awaited[i]:
             repairs[i] |= MESSAGE if message else OUTLIVED
+        elif before < 0 or end[i] > end[before]:
+            last[up] = i
         if end[i] - begin[i] != length or begin[i] != at:
             repairs[i] |= CLIPPED
 

@@ -80,13 +80,13 @@ def _balance(grades: Array, ends: Floats, weight: Floats, chosen: Ints) -> None:
             for service in range(services):
                 for level in range(grades[trace, service]):
                     excess[service, level] -= due
-        least = np.inf
+        least, middle = np.inf, chosen[step]
         for trace in range(first, last + 1):
             cost = 0.0
             for service in range(services):
                 for level in range(grades[trace, service]):
                     cost += weight[level] * (excess[service, level] + 0.5)
-            if cost < least:
+            if cost < least or (cost == least and trace <= middle):
                 least, chosen[step] = cost, trace
         for service in range(services):
             for level in range(grades[chosen[step], service]):

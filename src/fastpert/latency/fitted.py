@@ -3,21 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from fastpert._arrays import Bools, Floats, Ints, ratio, split_by
-from fastpert.errors import InputError, listed
+from fastpert._arrays import Bools, Floats, Ints, owners, ratio, split_by
+from fastpert._sparse import values_at
 from fastpert.latency.calibration import Calibration, read_quantiles, tail_index
 from fastpert.latency.curves import Curves
 from fastpert.latency.method import Method
 from fastpert.latency.releases import Release
 from fastpert.latency.replay import Replay
 from fastpert.latency.rows import services_of, touching
-from fastpert.latency.sensors import NO_SHARE, Sensors
+from fastpert.latency.sensors import Sensors
 from fastpert.latency.stalls import with_stalls
 from fastpert.latency.summary import sampled_per_api
 from fastpert.latency.traffic import Traffic
@@ -26,7 +27,7 @@ from fastpert.latency.variants import Variant
 from fastpert.tables.metrics import Metrics
 
 _GRID = special.expit(np.linspace(-11.5, 11.5, 231))  # Levels from 1e-5 to 1 - 1e-5.
-_NOTABLE_MOVE = 0.1  # Of a curve's mean.
+_NOTABLE_MOVE = 0.1  # Of an API's mean.
 
 
 @dataclass(frozen=True)
@@ -89,41 +90,30 @@ class Fitted:
         main = sides[np.arange(len(sides)), np.where(measured, reach, -1).argmax(axis=1)]
         return np.where(measured.any(axis=1) | (self.trees is not None), main, -1)
 
-    @cached_property
-    def delays(self) -> Floats:
-        """Each kind's mean delay at slowdown 1, with later traffic counting as in the answers."""
+    def delays(self, api: Ints, kind: Ints) -> Floats:
+        """Return the mean delays, at slowdown 1, of some kinds in some APIs, which may be -1."""
         if self.trees is not None:
-            return self.usual
-        work, count = (matrix.sum(axis=0) for matrix in (self.traffic.work, self.traffic.count))
-        return np.where(count > 0, ratio(work, count), self.usual)
+            return self.usual[kind]
+        work, count = (values_at(m, api, kind) for m in (self.traffic.work, self.traffic.count))
+        return np.where((api >= 0) & (count > 0), ratio(work, count), self.usual[kind])
 
     @cached_property
     def moving(self) -> Bools:
-        """Services by columns: marks the readings that change some delay notably."""
-        if self.curves is None:
+        """Services by columns: marks the readings that change some API's latency notably."""
+        curves, traffic, shape = self.curves, self.traffic, self.sensors.mean.shape
+        if curves is None:
             return ~np.isnan(self.sensors.mean)
-        curves, marked = self.curves, np.zeros(self.sensors.mean.shape, bool)
-        at = np.ptp(curves.values, axis=1) > _NOTABLE_MOVE
-        marked[curves.service[at], curves.column[at]] = True
-        return marked
+        at = (owners(curves.first_curve), curves.service * shape[1] + curves.column)
+        moves = sparse.csr_array(
+            (np.ptp(curves.values, axis=1), at), (len(self.kinds), prod(shape))
+        )
+        moves = (traffic.path_work @ moves).tocoo()
+        notable = moves.data > _NOTABLE_MOVE * traffic.path_work.sum(axis=1)[moves.row]
+        return np.isin(np.arange(prod(shape)), moves.col[notable]).reshape(shape)
 
     def evidence(self, services: Ints, readings: Floats) -> tuple[Floats, Bools]:
         """Return `Sensors.evidence` for the readings that matter."""
         return self.sensors.evidence(services, readings, self.moving)
-
-    def check_unit(self, metrics: Metrics) -> None:
-        """Refuse utilisations in percent, if training had shares of 1."""
-        name, sensors = self.method.utilization or "", self.sensors
-        if name not in metrics.values or not (high := metrics.values[name] > NO_SHARE).any():
-            return
-        mostly = pd.Series(high).groupby(metrics.sample_service).mean() > 0.5
-        shares = (sensors.capacity == 1) & ~np.isnan(sensors.mean[:, sensors.main])
-        names = metrics.services[mostly.index[mostly]].intersection(sensors.services[shares])
-        if len(names):
-            raise InputError(
-                f"Training had {name!r} in shares of 1, but for {listed(names)} it is now mostly "
-                f"above {NO_SHARE}. If it is a percentage, divide it by 100."
-            )
 
     @cached_property
     def _views(self) -> dict[bytes, "View"]:

@@ -29,7 +29,7 @@ _CHECKED_UNUSUAL = 32
 def fit_summary(summary: Summary, metrics: Metrics, method: Method, progress: bool) -> Fitted:
     """Fit on the requests that met no backlog, at the speed of the latest release."""
     summary, releases = up_to_date(without_backlogs(summary, metrics, method), metrics, method)
-    summary, variants = with_variants(summary) if method.loss == "deviance" else (summary, ())
+    summary, variants = with_variants(summary, metrics, method)
     return replace(
         _fit(summary, metrics, method, progress),
         unloaded=unloaded_services(metrics, method.utilization),

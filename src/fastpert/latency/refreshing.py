@@ -14,6 +14,7 @@ from fastpert.latency.recency import recency
 from fastpert.latency.rows import make_rows, metric_sources
 from fastpert.latency.summary import Summary
 from fastpert.latency.traffic import Met, blend, describe
+from fastpert.latency.units import check_unit
 from fastpert.latency.unknown import without_unknown
 from fastpert.latency.variants import specialised
 from fastpert.latency.waits import with_waits
@@ -28,7 +29,7 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
             f"The model reads {listed(method.features)}, but these traces have no metrics, so "
             "their busy times would pass for usual ones. Build them with build(spans, metrics)."
         )
-    fitted.check_unit(metrics)
+    check_unit(fitted, metrics)
     usable = without_unknown(fitted, without_backlogs(summary, metrics, method), metrics)
     if usable is None:
         return fitted

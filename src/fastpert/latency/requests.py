@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fastpert._arrays import Floats, Ints, owners, ratio, split_by
+from fastpert._arrays import Floats, Ints, ratio, split_by
 from fastpert._kernels import in_threads
 from fastpert.errors import InputError, listed, warn
 from fastpert.graph.traces import Traces
 from fastpert.latency.fitted import Fitted, View
 from fastpert.latency.summary import own_work
+from fastpert.latency.units import check_unit
 from fastpert.latency.unseen import estimate_unseen, relative_latencies, typical_delays
 from fastpert.latency.variants import own_kinds
 
@@ -44,13 +45,18 @@ def check_traces(traces: object) -> Traces:
     return traces
 
 
+def _apis(fitted: Fitted, traces: Traces) -> Ints:
+    """Check traces, and return the model's API for each, or -1."""
+    names = check_traces(traces).frame["api"].array
+    check_unit(fitted, traces.metrics)
+    return fitted.apis.get_indexer(names.categories)[names.codes]
+
+
 def answer(
     fitted: Fitted, traces: Traces, work: Callable[[Chunk], Floats], width: int, draws: bool
 ) -> tuple[Floats, Ints]:
     """Return `work`'s values for every request, and the requests of APIs that the model lacks."""
-    names = check_traces(traces).frame["api"].array
-    fitted.check_unit(traces.metrics)
-    api = fitted.apis.get_indexer(names.categories)[names.codes]
+    api = _apis(fitted, traces)
     interval = traces.metrics.intervals(traces.start, fitted.method.join)
     result, lacking = np.empty((len(traces), width)), []
     jobs = []
@@ -130,14 +136,14 @@ def exceedances(fitted: Fitted, traces: Traces, limit: Floats) -> Floats:
 
 def own_graph_means(fitted: Fitted, traces: Traces) -> Floats:
     """Return each request's expected latency given its own graph, whose delays are not used."""
-    tasks, method = check_traces(traces).tasks, fitted.method
-    fitted.check_unit(traces.metrics)
+    api, tasks, method = _apis(fitted, traces), traces.tasks, fitted.method
     kind = fitted.kinds.index.get_indexer(tasks.kinds.index)[tasks.kind]
     kind = own_kinds(fitted.variants, traces.frame["api"], tasks.offsets, kind)
     plays = own_work(tasks) if method.paths == "critical" else np.ones(len(kind), bool)
     delay = typical_delays(fitted, traces, tasks.kind[(kind < 0) & plays])[tasks.kind]
     state, times = pd.factorize(traces.metrics.intervals(traces.start, method.join), sort=True)
-    state, known = state[owners(tasks.offsets)], np.flatnonzero((kind >= 0) & plays)
+    api, state = api.repeat(tasks.sizes), state.repeat(tasks.sizes)
+    known = np.flatnonzero((kind >= 0) & plays)
     at_once = max(1, _VALUES_AT_ONCE // len(fitted.kinds))
     for i, mine in enumerate(split_by(state[known] // at_once, -(-len(times) // at_once))):
         mine = known[mine]
@@ -145,7 +151,7 @@ def own_graph_means(fitted: Fitted, traces: Traces) -> Floats:
         services = fitted.services_seen_by(kinds)
         readings = fitted.read(traces.metrics, services, times[i * at_once : (i + 1) * at_once])
         slowdowns = fitted.slowdowns(kinds, services, readings)
-        delay[mine] = fitted.delays[kind[mine]] * slowdowns[place, state[mine] % at_once]
+        delay[mine] = fitted.delays(api[mine], kind[mine]) * slowdowns[place, state[mine] % at_once]
     delay *= plays
     weights = (
         tasks.weights(method.paths)

@@ -161,10 +161,8 @@ class Sensors:
         below, upto = (
             np.take_along_axis(counts, end.clip(0, _BINS).astype(int), 2) for end in ends
         )
-        # Less load than was seen does no harm, but less of another metric may.
-        beyond = (readings > high + near / 4) | (
-            readings < low - np.where(self.load[:, None], near, near / 4)
-        )
+        above = np.where(self.load[:, None], near / 4, near)  # Little more load can do much more.
+        beyond = (readings > high + above) | (readings < low - near)
         total, found = counts[:, :, -1:], np.where(beyond, 0, upto - below)
         judged = (self.load | moving[service])[:, :, None] & ~np.isnan(readings) & (total > 0)
         return np.where(judged, ratio(found, total), 1), judged & (found < LEAST_EVIDENCE)

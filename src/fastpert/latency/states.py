@@ -113,7 +113,11 @@ def _newest_rows(state: pd.DataFrame, source: Ints, max_age: int) -> Ints:
 
 def read_slowdown(view: View, slowdown: Slowdown) -> Floats | None:
     """Return the factor on each kind's own work, as kinds by one state."""
-    if slowdown is None or not len(slowdown):
+    if slowdown is None:
+        return None
+    if not isinstance(slowdown, Mapping | pd.Series):
+        raise InputError(f"slowdown={slowdown!r} must be a dict of factors, such as {{'db': 2}}.")
+    if not len(slowdown):
         return None
     kinds = view.fitted.kinds
     service, operation = kinds["service"].to_numpy(), kinds["operation"].to_numpy()

@@ -17,7 +17,7 @@ from fastpert.latency.rows import Rows
 from fastpert.latency.stalls import find_stalls, with_stalls
 from fastpert.latency.summary import Sample, Summary, own_work
 
-_REPLAYED, _REPLAYED_OF_MANY = 18_432, 2**17  # Traces in all; the next three are per API.
+_REPLAYED, _REPLAYED_OF_MANY = 18_432, 2**16  # Traces in all; the next three are per API.
 _LEAST_REPLAYED, _ENOUGH_REPLAYED = 128, 1024
 MOST_REPLAYED = 2048
 _LEAST_SLOWDOWN = 0.05  # The paper's trees can predict a negative delay.

@@ -31,9 +31,10 @@ def without_unknown(fitted: Fitted, summary: Summary, metrics: Metrics) -> Summa
     count = summing(apis.codes, len(apis.categories)) @ summary.count
     touches = touching(count, sides, len(sensors.services))[:, view.services]
     marked = (touches @ (missing | beyond).astype(np.float32)).T > 0
-    rest, left_out = summary.without(marked, spared=~apis.categories.isin(fitted.apis))
-    if not left_out:
+    met = marked[np.searchsorted(times, summary.groups["interval"]), apis.codes]
+    if not met.any():
         return summary
+    rest, left_out = summary.without(marked, spared=~apis.categories.isin(fitted.apis))
     names, touched = sensors.services[sensors.source[view.services]], touches.sum(axis=0) > 0
     lacking, busier = (names[touched & marks.any(axis=1)].unique() for marks in (missing, beyond))
     if rest is None and not len(busier):
@@ -46,9 +47,17 @@ def without_unknown(fitted: Fitted, summary: Summary, metrics: Metrics) -> Summa
         f"no fresh metrics for {listed(lacking)}": lacking,
         f"more load on {listed(busier)} than training had, which only a new fit learns": busier,
     }
+    requests = summary.groups["traces"]
+    spared = int(requests[met].sum()) - left_out
     warn(
-        f"The refresh leaves out {left_out:,} of {summary.groups['traces'].sum():,.0f} requests. "
-        f"They met {' or '.join(words for words, found in reasons.items() if len(found))}."
+        f"{requests[met].sum():,.0f} of {requests.sum():,.0f} requests met "
+        f"{' or '.join(words for words, found in reasons.items() if len(found))}. The refresh "
+        "leaves them out"
+        + (
+            f", except {spared:,} of new APIs, whose answers rest on a guess."
+            if spared > 0
+            else "."
+        )
     )
     return rest
 

@@ -12,13 +12,17 @@ import pandas as pd
 from scipy import sparse
 
 from fastpert._arrays import Bools, Floats, Ints, ratio, scramble
-from fastpert._sparse import entry_rows, summing, values_at
-from fastpert.latency.rows import thinned
+from fastpert._sparse import entry_rows, values_at
+from fastpert.latency.method import Method
+from fastpert.latency.rows import Rows, make_rows, metric_sources, thinned
+from fastpert.latency.sensors import utilizations
 from fastpert.latency.summary import Sample, Summary
+from fastpert.tables.metrics import Metrics
 
 _ENTRIES, _MOST = 2**18, 256
 _LEAST_FACTOR, _SURE = 2, 4
 _LEAST_INTERVALS = 10
+_BUSIEST, _LEAST_MET, _LEAST_TASKS = 8, 0.75, 20  # Intervals; the share of them; its tasks there.
 _LEAST_PART = 0.03  # Of the API's latency.
 
 
@@ -30,10 +34,16 @@ class Variant(NamedTuple):
     own: int
 
 
-def with_variants(summary: Summary) -> tuple[Summary, tuple[Variant, ...]]:
+def with_variants(
+    summary: Summary, metrics: Metrics, method: Method
+) -> tuple[Summary, tuple[Variant, ...]]:
     """Give a kind of its own to each API's tasks that differ clearly from those in other APIs."""
     kinds, names = summary.kinds, summary.groups["api"].cat.categories
-    api, shared = _differing(thinned(summary, _ENTRIES))
+    if method.loss == "squared" or method.utilization is None or len(names) < 2:
+        return summary, ()
+    part = thinned(summary, _ENTRIES)
+    rows = make_rows(part, metrics, method, metric_sources(summary, metrics, method))
+    api, shared = _differing(part, rows, utilizations(rows, method)[0])
     own = len(kinds) + np.arange(len(api))
     variants = tuple(map(Variant, names[api], shared.tolist(), own.tolist()))
     if not variants:
@@ -69,23 +79,30 @@ def own_kinds(variants: tuple[Variant, ...], apis: pd.Series, offsets: Ints, kin
     return kind
 
 
-def _differing(summary: Summary) -> tuple[Ints, Ints]:
+def _differing(summary: Summary, rows: Rows, busy: Floats) -> tuple[Ints, Ints]:
     """Return the APIs and kinds whose delay is far from that of the API with most of the kind.
 
     They are compared within intervals, since one API may have run mostly in busy times.
     """
     groups, count = summary.groups, summary.count
-    interval, times = pd.factorize(groups["interval"])
-    group, by_interval = entry_rows(count), summing(interval, len(times))
-    api, kind = groups["api"].array.codes[group].astype(np.int64), count.indices
-    tasks, delay = (values_at(by_interval @ m, interval[group], kind) for m in summary.matrices[:2])
-    mine = values_at(summary.delay, group, kind)
-    relative = ratio(mine * tasks, delay * count.data, 1.0)
-    compared = count.data * (1 - count.data / tasks).round(9)  # 0 for an API that is alone.
-    pair, pairs = pd.factorize(api * count.shape[1] + kind)
-    api, kind = np.divmod(pairs, count.shape[1])
+    group, row = entry_rows(count), rows.of_entries(count, groups["interval"].to_numpy())
+    mine = values_at(summary.delay, group, count.indices)
+    relative = ratio(mine, rows.delay[row] * count.data, 1.0)
+    compared = count.data * (1 - count.data / rows.count[row]).round(9)  # 0 if an API is alone.
+    api = groups["api"].array.codes[group].astype(np.int64)
+    pair, pairs = pd.factorize(api * rows.kinds + count.indices)
+    api, kind = np.divmod(pairs, rows.kinds)
+    # Both sides of a split learn alone, so both must have met the kind's busiest times.
+    met = np.ones(len(pairs), bool)
+    for cell in rows.cell.T:
+        rank = pd.Series(busy[cell]).groupby(rows.kind).rank(method="first", ascending=False)
+        top = rank.to_numpy() <= _BUSIEST
+        tasks, size = rows.count * top, ratio(rows.size, rows.count) * top
+        all_tasks = np.bincount(rows.kind, tasks, rows.kinds)[kind]
+        met &= np.bincount(pair, tasks[row]) >= _LEAST_MET * all_tasks
+        met &= (np.bincount(pair, count.data * size[row]) >= _LEAST_TASKS) | (all_tasks == 0)
     spent = np.bincount(pair, mine)
-    leader = pd.Series(spent).groupby(kind).transform("idxmax").to_numpy()
+    leader = pd.Series(spent * met).groupby(kind).transform("idxmax").to_numpy()
 
     def differs(weight: Floats) -> Bools:
         total = np.bincount(pair, weight)
@@ -97,7 +114,8 @@ def _differing(summary: Summary) -> tuple[Ints, Ints]:
 
     part = ratio(spent, np.bincount(groups["api"].array.codes, groups["latency"])[api])
     found = np.flatnonzero(
-        (differs(compared) | differs(compared * delay / tasks))  # Usually, or in slow times.
+        (differs(compared) | differs(compared * rows.delay[row]))  # Usually, or in slow times.
+        & met
         & (np.bincount(pair, compared > 0) >= _LEAST_INTERVALS)
         & (part >= _LEAST_PART)
     )

@@ -11,6 +11,7 @@ import pandas as pd
 from fastpert._arrays import (
     NO_TIME,
     NS_PER_SECOND,
+    Bools,
     Floats,
     Ints,
     offsets_of,
@@ -35,7 +36,7 @@ STANDARD = ("cpu", "memory", "node_cpu", "node_memory", "rate")
 DEFAULT_STEP = 60 * NS_PER_SECOND  # Where no series has two samples to measure it from.
 STALE_STEPS = 3
 _COVERED_STEPS = 1.5  # A sample describes one step before its stamp; scrapes run a little late.
-_INTERVALS_PER_STEP = 8
+_INTERVALS_PER_STEP, _STEADY_GAPS = 8, 10
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Metrics:
     """A checked metric table, sorted by service, instance and time."""
 
     services: pd.Index
-    first_series: Ints  # Offsets: the series, one per instance, of each service.
+    first_series: Ints  # Offsets: the series, one per instance and step, of each service.
     first_sample: Ints  # Offsets: the samples of each series.
     time: Ints
     values: Mapping[str, Floats]
@@ -193,7 +194,7 @@ def check_metrics(
     }
     if not first.all():
         table, rows = summarise(first.cumsum() - 1, table, int(first.sum()), ["mean"]), rows[first]
-    starts = np.flatnonzero(run_starts(series[rows]))
+    starts = _cut_at_new_steps(time[rows], run_starts(series[rows]))
     first_sample = np.append(starts, len(rows))
     step = _steps(time[rows], first_sample)
     return Metrics(
@@ -225,6 +226,20 @@ def metric_values(frame: pd.DataFrame) -> dict[str, Floats]:
 def _narrow(codes: Ints) -> Ints:
     """Return codes in the smallest type; numpy sorts 16-bit integers in linear time."""
     return codes.astype(np.min_scalar_type(codes.max(initial=0)))
+
+
+def _cut_at_new_steps(time: Ints, first: Bools) -> Ints:
+    """Return where series start, given each instance's `first` sample.
+
+    A new one starts where the step changes for good, as it does where a store thins out old data.
+    """
+    gap = np.where(first, 0, np.diff(time, prepend=0))
+    runs = np.flatnonzero(first | (np.abs(np.diff(gap, prepend=0)) > gap // 4))
+    steady = runs[np.diff(runs, append=len(time)) >= _STEADY_GAPS]
+    starts = np.flatnonzero(first)
+    same = np.diff(np.searchsorted(starts, steady, "right")) == 0
+    changed = np.abs(np.diff(np.log(gap[steady]))) > np.log(_COVERED_STEPS)
+    return np.union1d(starts, steady[1:][same & changed])
 
 
 def _steps(time: Ints, first_sample: Ints) -> Ints:
