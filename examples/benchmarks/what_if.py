@@ -19,7 +19,8 @@ def simulated(seed: int) -> dict[str, float]:
     model = fp.FastPERTRegressor().fit(fp.TracePERTGraph().build(spans, metrics))
     usual = simulator.utilization.to_dict()
     states = [usual] + [usual | {name: min(0.85, 1.8 * u)} for name, u in usual.items()]
-    truth = np.array([simulator.true_latency(state) for state in states])
+    # With fewer requests, the truth's own p95 would be up to a percent off.
+    truth = np.array([simulator.true_latency(state, n_requests=200_000) for state in states])
     ours = model.what_if(states)[["mean_ms", "p95_ms"]].to_numpy().reshape(truth.shape)
     effects, true_effects = ours[1:] - ours[0], truth[1:] - truth[0]
     error = np.abs(effects - true_effects).sum(axis=(0, 1)) / true_effects.sum(axis=(0, 1))

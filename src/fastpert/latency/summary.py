@@ -91,7 +91,7 @@ class Summary:
         return self._keeping(common[api], common[self.sample.frame["api"].array.codes])
 
     def without(self, marked: Bools, spared: Bools | bool) -> tuple["Summary | None", int]:
-        """Return the part that isn't `marked`, if any, and how many traces the rest has.
+        """Return the part that isn't `marked`, if any, and how many traces that leaves out.
 
         `marked` runs over sorted intervals and APIs. An API that would be left without sampled
         traces stays whole if it is `spared`, and otherwise goes.
