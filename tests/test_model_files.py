@@ -40,7 +40,7 @@ def test_a_saved_or_pickled_model_answers_the_same(make, traces, usual, tmp_path
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(1, "default"), (1, "paper"), (2, "default"), (3, "default"), (4, "default")],
+    [(1, "paper"), *((version, "default") for version in range(1, 6))],
 )
 def test_released_files_still_open(version, name):
     expected = json.loads((ROOT / f"tests/files/v{version}-answers.json").read_text())[name]
@@ -57,6 +57,7 @@ def test_released_files_still_open(version, name):
         (2, [90.690, 503.175]),
         (3, [323.398, 1168.662]),
         (4, [127.056, 770.100]),
+        (5, [54.1245, 118.843]),
     ],
 )
 def test_released_files_extrapolate_as_they_did(version, expected):
@@ -69,7 +70,7 @@ def test_a_pickle_that_lacks_later_fields_still_answers():
     model = fp.load(ROOT / "tests/files/v1-default.fastpert")
     expected = model.what_if({"db": 0.9})
     del vars(model.fitted_.curves)["knee"]
-    for name in ("stalled", "floor", "shortfall", "bursts"):
+    for name in ("stalled", "floor", "shortfall", "bursts", "recorded"):
         del vars(model.fitted_.traffic)[name]
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(model)).what_if({"db": 0.9}), expected)
 

@@ -218,3 +218,9 @@ def test_calls_in_a_row_stay_so_when_starts_are_cut_to_milliseconds(second, move
     assert extent(traces, "b") == pytest.approx((begin, begin + 50.3))
     assert counted(traces.report.repaired, "rounded") == moved
     assert_paths_sum_to_latency(traces)
+
+
+def test_a_fan_out_after_a_call_moves_together_and_short_parallel_calls_stay():
+    calls = [("a", 1, 41.6), ("b", 41, 61.2), ("c", 41, 51.3), ("d", 70, 71.5), ("e", 71, 72.5)]
+    traces = build((1, None, "web", 0, 80), *((2 + i, 1, *call) for i, call in enumerate(calls)))
+    assert [extent(traces, name)[0] for name in "bce"] == [41.6, 41.6, 71]

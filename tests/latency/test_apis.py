@@ -37,6 +37,14 @@ def test_a_shared_wait_multiplies_a_short_task_and_not_a_long_one(mixed, then, t
     assert fp.drift_report(model, mixed)[["new_shapes", "new_calls"]].eq(0).all(axis=None)
 
 
+def test_a_batch_may_lack_the_apis_that_have_their_own_kinds():
+    apis = {f"api{ms}": two_services(CPU, ms + wait(CPU) / 9, 5) for ms in (1, 2, 100)}
+    model, batch = fit(*as_apis(**apis)), fp.TracePERTGraph().build(*as_apis(api100=apis["api100"]))
+    assert len(model.fitted_.variants) == 2
+    predicted = model.refresh(batch).predict(batch, own_graph=True)
+    assert predicted.mean() == pytest.approx(batch.latency.mean(), rel=0.01)
+
+
 def test_a_heavy_api_that_avoided_busy_times_shares_the_knee_that_others_met():
     cpu = np.random.default_rng(0).uniform(0.1, 0.88, 400)
     slowdown = 1 + 20 * (cpu - 0.6).clip(0)

@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import CPU, as_apis, fit, two_services
 
@@ -13,6 +14,10 @@ USUAL = {"db": 0.4, "web": 0.3}
 
 def build(*tables):
     return fp.TracePERTGraph().build(*tables)
+
+
+def in_percent(spans, metrics):
+    return spans, metrics.assign(cpu=100 * metrics["cpu"])
 
 
 def means(model, cpus):
@@ -85,13 +90,33 @@ def test_metrics_under_another_name_are_refused(model):
 @pytest.mark.parametrize("call", ["refresh", "predict", "predict_quantiles"])
 def test_percentages_are_refused_after_training_on_shares(model, call):
     with pytest.raises(fp.InputError, match="divide it by 100"):
-        getattr(model, call)(build(*two_services(100 * CPU, 10 / (1 - CPU), 3)))
+        getattr(model, call)(build(*in_percent(*two_services(CPU, 10 / (1 - CPU), 3))))
 
 
-def test_shares_are_refused_after_training_on_percentages():
-    model = fit(*two_services(100 * CPU, 10 / (1 - CPU), 3))
+def test_percentages_of_mostly_idle_services_are_refused_too(data):
+    spans, metrics = (
+        pd.read_parquet(data / f"trainticket/{n}.parquet") for n in ("spans", "metrics")
+    )
+    with pytest.raises(fp.InputError, match="about 100 times as high"):
+        fit(spans, metrics).predict(build(*in_percent(spans, metrics)))
+
+
+def test_shares_after_training_on_percentages_are_not_learned_from():
+    tables = two_services(CPU, 10 / (1 - CPU), 3)
+    model = fit(*in_percent(*tables))
+    with pytest.warns(fp.FastPERTWarning, match="multiply it by 100"):
+        model.predict(build(*tables))
     with pytest.raises(fp.InputError, match="multiply it by 100"):
-        model.refresh(build(*two_services(CPU, 10 / (1 - CPU), 3)))
+        model.refresh(build(*tables))
+
+
+def test_a_gap_counts_though_each_of_many_services_matters_little():
+    spans, metrics = fp.datasets.Simulator(60, 1, 60).simulate(3000)
+    model = fit(spans, metrics)
+    slight = np.array(model.services_)[model.fitted_.sway.sum(axis=1) < 0.05]
+    gap = metrics["service"].isin(slight) & (metrics["time"] > metrics["time"].median())
+    with pytest.warns(fp.FastPERTWarning, match="no fresh metrics"):
+        model.refresh(build(spans, metrics[~gap]))
 
 
 def test_a_new_heavy_api_leaves_the_own_graphs_of_others_alone(model):

@@ -61,3 +61,13 @@ def test_what_the_check_changes_is_counted():
     metrics = check_metrics(table([10, 10, 20, None], [0.2, 0.4, np.inf, 0.5]))
     np.testing.assert_allclose(metrics.values["cpu"], [0.3, np.nan])
     assert list(metrics.notes.values()) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("fine_first", [False, True])
+def test_each_part_of_a_series_is_joined_at_its_own_step(fine_first):
+    stamps = np.cumsum(np.repeat([10, 300], [100, 12])[:: 1 if fine_first else -1])
+    values = np.random.default_rng(0).random(len(stamps))
+    moments = np.arange(stamps[0] + 3, stamps[-1], 7)
+    np.testing.assert_array_equal(
+        joined(table(stamps, values), moments), values[np.searchsorted(stamps, moments)]
+    )

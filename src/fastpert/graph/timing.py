@@ -22,6 +22,7 @@ from fastpert.tables.spans import CLIENT, CONSUMER, PRODUCER, SERVER
 
 _SAME_TIME = 0.9  # The share of each that a wrapper and its call have in common.
 _SMALL_OVERRUN = 10  # An overrun of up to a tenth of the child is a slow clock or a late close.
+_IN_A_ROW = 2 * NS_PER_MS  # Calls that were sent together can have starts 1 ms apart.
 
 
 class Timeline(NamedTuple):
@@ -72,9 +73,11 @@ def align(
         # Some tracers cut starts to the millisecond but not durations. Calls in a row then seem to
         # overlap, and the time of each would pass for the caller's own work before the next.
         before = last[up]
-        rounded = before >= 0 and start[i] % NS_PER_MS == 0 and not message
-        if rounded and begin[before] < at < end[before] < min(at + NS_PER_MS, end[up]):
-            at, repairs[i] = end[before], repairs[i] | ROUNDED
+        if before >= 0 and start[i] % NS_PER_MS == 0 and not message:
+            if start[before] == start[i] and repairs[before] & ROUNDED:  # They fan out together.
+                at, repairs[i] = begin[before], repairs[i] | ROUNDED
+            elif begin[before] + _IN_A_ROW <= at < end[before] < min(at + NS_PER_MS, end[up]):
+                at, repairs[i] = end[before], repairs[i] | ROUNDED
         shift[i] = at - start[i]
         overrun = at + length - end[up]
         small = overrun <= max(tolerance, length // _SMALL_OVERRUN)

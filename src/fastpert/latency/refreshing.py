@@ -29,7 +29,7 @@ def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
             f"The model reads {listed(method.features)}, but these traces have no metrics, so "
             "their busy times would pass for usual ones. Build them with build(spans, metrics)."
         )
-    check_unit(fitted, metrics)
+    check_unit(fitted, metrics, learning=True)
     usable = without_unknown(fitted, without_backlogs(summary, metrics, method), metrics)
     if usable is None:
         return fitted

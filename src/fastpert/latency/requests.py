@@ -10,11 +10,12 @@ from fastpert._arrays import Floats, Ints, ratio, split_by
 from fastpert._kernels import in_threads
 from fastpert.errors import InputError, listed, warn
 from fastpert.graph.traces import Traces
-from fastpert.latency.fitted import Fitted, View
+from fastpert.latency.fitted import Fitted
 from fastpert.latency.summary import own_work
 from fastpert.latency.units import check_unit
 from fastpert.latency.unseen import estimate_unseen, relative_latencies, typical_delays
 from fastpert.latency.variants import own_kinds
+from fastpert.latency.view import View
 
 _VALUES_AT_ONCE = 2**21  # Keeps a chunk's work in the processor's cache.
 _NOTABLE_SHARE = 0.05  # Of the requests, when metrics are missing.

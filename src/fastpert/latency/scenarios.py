@@ -11,12 +11,13 @@ from fastpert._quantiles import quantile_name
 from fastpert._sparse import entry_rows, summing
 from fastpert.errors import InputError, check_choice, check_range, listed
 from fastpert.latency.calibration import upper_level
-from fastpert.latency.fitted import Fitted, View
-from fastpert.latency.sensors import NO_SHARE
+from fastpert.latency.fitted import Fitted
 from fastpert.latency.states import Slowdown, State, read_slowdown, read_state, stated_readings
+from fastpert.latency.view import View
 
 _VALUES_AT_ONCE = 2**22
 _FEW_TRACES = 20
+_NO_SHARE = 10  # Utilisation this many times the capacity is most likely a percentage.
 _GROUPINGS = {"service": ["service"], "operation": ["service", "operation"]}
 
 
@@ -132,7 +133,7 @@ def _reasons(view: View, stated: Floats, thin: Bools, missing: Bools) -> Any:
     if sensors.main >= 0:
         capacity = sensors.capacity[view.services, None]
         marks["training had shares of 1, and {} looks like a percentage"] = (capacity == 1) & (
-            stated[:, sensors.main] > NO_SHARE
+            stated[:, sensors.main] > _NO_SHARE
         )
     marked = thin.any(axis=1) | np.any(list(marks.values()), axis=0)
     for state, api in zip(*np.nonzero((touches @ marked.astype(float)).T), strict=True):

@@ -15,9 +15,12 @@ NEAR_LIMIT = 0.65  # A utilisation; the highest reading of an unknown unit is ab
 _BINS = 64
 _LEAST_TRACED = 0.1  # Of the tasks of a service's median interval, for a reading to be a knot.
 _NEAR, _NEAR_UTILIZATION = 0.1, 0.05  # To each side: of the range seen, and of the capacity.
-_UNITS = ((1.0, 3), (100.0, 150))  # A capacity, and the highest reading that surely has it.
+HIGHEST_SHARE = 3
+_UNITS = (
+    (1.0, HIGHEST_SHARE),
+    (100.0, 150),
+)  # A capacity, and the highest reading that surely has it.
 _SPIKE, _FEW = 10, 0.005
-NO_SHARE = 10  # Utilisation this many times the capacity is most likely a percentage.
 _KNEE = 0.9
 _SPREADS = 3  # Slopes act on readings clipped at this many standard deviations.
 

@@ -9,7 +9,8 @@ import pandas as pd
 from fastpert._arrays import NO_TIME, Floats, Ints, run_starts
 from fastpert.errors import InputError, check_range, listed
 from fastpert.graph.tasks import WAITING
-from fastpert.latency.fitted import Fitted, View
+from fastpert.latency.fitted import Fitted
+from fastpert.latency.view import View
 from fastpert.tables.checks import float_column, name_column, require_columns, time_column
 from fastpert.tables.metrics import summarise
 from fastpert.tables.workloads import workload_name

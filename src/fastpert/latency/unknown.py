@@ -9,10 +9,11 @@ import numpy as np
 from fastpert._arrays import Bools, Floats
 from fastpert._sparse import summing
 from fastpert.errors import InputError, listed, warn
-from fastpert.latency.fitted import Fitted, View
+from fastpert.latency.fitted import NOTABLE_SWAY, Fitted
 from fastpert.latency.rows import services_of, touching
 from fastpert.latency.sensors import queueing
 from fastpert.latency.summary import Summary
+from fastpert.latency.view import View
 from fastpert.tables.metrics import Metrics
 
 _READINGS_AT_ONCE = 2**20
@@ -30,7 +31,8 @@ def without_unknown(fitted: Fitted, summary: Summary, metrics: Metrics) -> Summa
     sides = services_of(summary.kinds, sensors.services, sensors.source, fitted.method)
     count = summing(apis.codes, len(apis.categories)) @ summary.count
     touches = touching(count, sides, len(sensors.services))[:, view.services]
-    marked = (touches @ (missing | beyond).astype(np.float32)).T > 0
+    doubt = beyond + missing * fitted.sway[view.services].sum(axis=1, keepdims=True)
+    marked = (touches.astype(bool) @ doubt.astype(np.float32)).T > NOTABLE_SWAY
     met = marked[np.searchsorted(times, summary.groups["interval"]), apis.codes]
     if not met.any():
         return summary
@@ -63,9 +65,8 @@ def without_unknown(fitted: Fitted, summary: Summary, metrics: Metrics) -> Summa
 
 
 def _unknown(view: View, readings: Floats) -> tuple[Bools, Bools]:
-    """Return services by times, twice: lacks readings that matter, and is busier than ever."""
-    sensors, matters = view.fitted.sensors, view.fitted.moving[view.services, :, None]
-    missing = (matters & np.isnan(readings)).any(axis=1) & view.missing(readings)
+    """Return services by times, twice: lacks readings, and is busier than ever."""
+    sensors, missing = view.fitted.sensors, view.missing(readings)
     if sensors.main < 0:
         return missing, np.zeros_like(missing)
     now, highest = (

@@ -69,7 +69,8 @@ def specialised(summary: Summary, variants: tuple[Variant, ...]) -> Summary:
 def own_kinds(variants: tuple[Variant, ...], apis: pd.Series, offsets: Ints, kind: Ints) -> Ints:
     """Return kinds with the variants put in. Each of `apis` has those between two `offsets`."""
     table, kind = pd.DataFrame(variants, columns=Variant._fields), kind.copy()
-    at = np.flatnonzero(np.isin(kind, table["shared"], kind="table" if variants else None))
+    table = table[table["api"].isin(apis.cat.categories)]
+    at = np.flatnonzero(np.isin(kind, table["shared"].to_numpy(np.int64), kind="table"))
     api = apis.array.codes[np.searchsorted(offsets, at, "right") - 1]
     pairs = pd.MultiIndex.from_arrays(
         [apis.cat.categories.get_indexer(table["api"]), table["shared"]]

@@ -11,7 +11,6 @@ import pandas as pd
 from fastpert._arrays import (
     NO_TIME,
     NS_PER_SECOND,
-    Bools,
     Floats,
     Ints,
     offsets_of,
@@ -44,7 +43,7 @@ class Metrics:
     """A checked metric table, sorted by service, instance and time."""
 
     services: pd.Index
-    first_series: Ints  # Offsets: the series, one per instance and step, of each service.
+    first_series: Ints  # Offsets: the series, one per instance, of each service.
     first_sample: Ints  # Offsets: the samples of each series.
     time: Ints
     values: Mapping[str, Floats]
@@ -77,19 +76,32 @@ class Metrics:
         Services stamped within an eighth of a step of each other share a boundary. The result
         depends on the metrics alone, so it is the same for any share of the traces.
         """
+        longest = self._extents[2]
         if join == "containing":
-            return -_latest_edge(-self._edges(first=True)[::-1], -times, self._longest)
-        return _latest_edge(self._edges(first=False), times, self._longest)
+            return -_latest_edge(-self._edges(first=True)[::-1], -times, longest)
+        return _latest_edge(self._edges(first=False), times, longest)
 
-    @property
-    def _longest(self) -> int:
-        return int(max(self.max_age.max(initial=0), self.step.max(initial=0) * _COVERED_STEPS))
+    @cached_property
+    def _extents(self) -> tuple[Ints, Ints, int]:
+        """Return how far each sample reaches back and stays fresh, and the longest of either.
+
+        A steady run of longer gaps, as where a store thins out old data, has its own step.
+        """
+        sizes, gap = np.diff(self.first_sample), np.diff(self.time, prepend=0)
+        step, age = self.step.repeat(sizes), self.max_age.repeat(sizes)
+        gap[self.first_sample[:-1]] = 0
+        run = np.cumsum(np.abs(np.diff(gap, prepend=0)) > gap // 4)
+        own = np.where(
+            (gap > _COVERED_STEPS * step) & (np.bincount(run)[run] >= _STEADY_GAPS), gap, step
+        )
+        age = np.where(age == STALE_STEPS * step, STALE_STEPS * own, age)
+        covered = (own * _COVERED_STEPS).astype(np.int64)
+        return np.minimum(covered, age), age, int(np.maximum(covered, age).max(initial=0))
 
     def _edges(self, first: bool) -> Ints:
-        sizes = np.diff(self.first_sample)
         gap = np.diff(self.time, prepend=0, append=0)
         gap[self.first_sample] = np.iinfo(np.int64).max
-        reach, age = np.repeat(self._reach, sizes), np.repeat(self.max_age, sizes)
+        reach, age, _ = self._extents
         opens, closes = gap[:-1] > reach, gap[1:] > age
         ends = np.union1d(
             self.time[opens] - reach[opens], self.time[closes] + age[closes] + (not first)
@@ -99,10 +111,6 @@ class Metrics:
         keep = run_starts(stamps // width)
         stamps = stamps[keep if first else np.roll(keep, -1)]
         return np.union1d(stamps, ends[run_starts(ends // width)])
-
-    @property
-    def _reach(self) -> Ints:
-        return np.minimum((self.step * _COVERED_STEPS).astype(np.int64), self.max_age)
 
     def at(
         self,
@@ -131,16 +139,16 @@ class Metrics:
     def _samples(self, series: Ints, times: Ints, join: Join) -> Ints:
         if not len(series):
             return series
-        stamps, keys = self._index
+        (stamps, keys), (reach, age, _) = self._index, self._extents
         rank = np.searchsorted(stamps, times, "left" if join == "containing" else "right")
         later = np.searchsorted(keys, series * (len(stamps) + 1) + rank)
         fresh = later > self.first_sample[series]
-        fresh &= times - self.time[later - 1] <= self.max_age[series]
+        fresh &= times - self.time[later - 1] <= age[later - 1]
         sample = np.where(fresh, later - 1, -1)
         if join == "previous":
             return sample
         covered = later < self.first_sample[series + 1]
-        covered &= self.time.take(later, mode="clip") - times < self._reach[series]
+        covered &= self.time.take(later, mode="clip") - times < reach.take(later, mode="clip")
         return np.where(covered, later, sample)
 
 
@@ -194,7 +202,7 @@ def check_metrics(
     }
     if not first.all():
         table, rows = summarise(first.cumsum() - 1, table, int(first.sum()), ["mean"]), rows[first]
-    starts = _cut_at_new_steps(time[rows], run_starts(series[rows]))
+    starts = np.flatnonzero(run_starts(series[rows]))
     first_sample = np.append(starts, len(rows))
     step = _steps(time[rows], first_sample)
     return Metrics(
@@ -226,20 +234,6 @@ def metric_values(frame: pd.DataFrame) -> dict[str, Floats]:
 def _narrow(codes: Ints) -> Ints:
     """Return codes in the smallest type; numpy sorts 16-bit integers in linear time."""
     return codes.astype(np.min_scalar_type(codes.max(initial=0)))
-
-
-def _cut_at_new_steps(time: Ints, first: Bools) -> Ints:
-    """Return where series start, given each instance's `first` sample.
-
-    A new one starts where the step changes for good, as it does where a store thins out old data.
-    """
-    gap = np.where(first, 0, np.diff(time, prepend=0))
-    runs = np.flatnonzero(first | (np.abs(np.diff(gap, prepend=0)) > gap // 4))
-    steady = runs[np.diff(runs, append=len(time)) >= _STEADY_GAPS]
-    starts = np.flatnonzero(first)
-    same = np.diff(np.searchsorted(starts, steady, "right")) == 0
-    changed = np.abs(np.diff(np.log(gap[steady]))) > np.log(_COVERED_STEPS)
-    return np.union1d(starts, steady[1:][same & changed])
 
 
 def _steps(time: Ints, first_sample: Ints) -> Ints:
