@@ -97,7 +97,7 @@ def test_percentages_of_mostly_idle_services_are_refused_too(data):
     spans, metrics = (
         pd.read_parquet(data / f"trainticket/{n}.parquet") for n in ("spans", "metrics")
     )
-    with pytest.raises(fp.InputError, match="about 100 times as high"):
+    with pytest.raises(fp.InputError, match="divide it by 100"):
         fit(spans, metrics).predict(build(*in_percent(spans, metrics)))
 
 
@@ -113,7 +113,7 @@ def test_shares_after_training_on_percentages_are_not_learned_from():
 def test_a_gap_counts_though_each_of_many_services_matters_little():
     spans, metrics = fp.datasets.Simulator(60, 1, 60).simulate(3000)
     model = fit(spans, metrics)
-    slight = np.array(model.services_)[model.fitted_.sway.sum(axis=1) < 0.05]
+    slight = model.fitted_.sensors.services[model.fitted_.sway.sum(axis=1) < 0.05]
     gap = metrics["service"].isin(slight) & (metrics["time"] > metrics["time"].median())
     with pytest.warns(fp.FastPERTWarning, match="no fresh metrics"):
         model.refresh(build(spans, metrics[~gap]))

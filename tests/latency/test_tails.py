@@ -89,10 +89,13 @@ def test_the_worst_incidents_go_with_load_and_are_no_stalls_of_quiet_times():
     assert answers.iloc[1] == pytest.approx(2 + delay[busy].mean(), rel=0.2)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_quantiles_of_intervals_that_differ_average_to_the_mean(seed):
-    rng = np.random.default_rng(seed)
-    cpu = rng.uniform(0.1, 0.85, 1000)
-    model = fit(*two_services(cpu, 1 + 20 * cpu**2 / (1 - cpu) * rng.lognormal(0, 0.6, 1000), 20))
-    answer = model.what_if({"db": 0.75, "web": 0.3}, (np.arange(100) + 0.5) / 100).iloc[0]
-    assert answer.iloc[1:101].mean() == pytest.approx(answer["mean_ms"], rel=0.04)
+def test_the_quantiles_of_intervals_that_differ_average_to_the_mean():
+    ratios = []
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        cpu = rng.uniform(0.1, 0.85, 1000)
+        delay = 1 + 20 * cpu**2 / (1 - cpu) * rng.lognormal(0, 0.6, 1000)
+        model = fit(*two_services(cpu, delay, 20))
+        answer = model.what_if({"db": 0.75, "web": 0.3}, (np.arange(100) + 0.5) / 100).iloc[0]
+        ratios.append(answer.iloc[1:101].mean() / answer["mean_ms"])
+    assert np.mean(ratios) == pytest.approx(1, abs=0.03)

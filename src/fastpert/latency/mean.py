@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from fastpert._arrays import Bools, Floats
+from fastpert._sparse import with_data
 from fastpert.latency.circuit import Circuit
 
 
@@ -23,7 +24,11 @@ class Work(NamedTuple):
 
     def by_kind(self, slowdown: Floats, as_recorded: Bools) -> sparse.csr_array:
         """Return rows by kinds, for one state."""
-        return sparse.csr_array((self.relieved + self.met.multiply(as_recorded)).multiply(slowdown))
+        relieved, met = (
+            with_data(matrix, matrix.data * factor[matrix.indices])
+            for matrix, factor in zip(self, (slowdown, slowdown * as_recorded), strict=True)
+        )
+        return relieved + met
 
 
 class Paths(NamedTuple):

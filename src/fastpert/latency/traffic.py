@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from fastpert._arrays import Floats, Ints, ratio, split_by
+from fastpert._kernels import side_by_side
 from fastpert._sparse import entry_rows, renumbered, summing, values_at, with_data
 from fastpert.graph.tasks import Tasks, join_tasks
 from fastpert.latency.bursts import Bursts
@@ -158,14 +159,17 @@ def describe(
         frame["weight"].to_numpy()
         * met.weight.reindex(frame["interval"], method="nearest").to_numpy()
     )
-    drawn = _draw(tasks, conditions, frame["api"].array.codes, chance, len(names), most_draws)
+    drawn, shapes = side_by_side(
+        lambda: _draw(tasks, conditions, frame["api"].array.codes, chance, len(names), most_draws),
+        tasks.shapes,
+    )
     return Traffic(
         apis,
         count,
         relieved(delay),
         path_count,
         relieved(path_delay),
-        shapes=np.unique(tasks.shapes()),
+        shapes=np.unique(shapes),
         floor=met.floor,
         recorded=delay,
         **drawn,
