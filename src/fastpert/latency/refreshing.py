@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from fastpert._arrays import split_by
-from fastpert.errors import InputError, listed
 from fastpert.latency.backlog import without_backlogs
 from fastpert.latency.fitted import Fitted
 from fastpert.latency.incidents import learned_part
@@ -24,11 +23,6 @@ from fastpert.tables.metrics import Metrics
 def refreshed(fitted: Fitted, summary: Summary, metrics: Metrics) -> Fitted:
     """Return the model with later traffic added, and its response to the metrics as it was."""
     method, known = fitted.method, fitted.kinds
-    if method.features and not len(metrics.services):
-        raise InputError(
-            f"The model reads {listed(method.features)}, but these traces have no metrics, so "
-            "their busy times would pass for usual ones. Build them with build(spans, metrics)."
-        )
     check_unit(fitted, metrics, learning=True)
     usable = without_unknown(fitted, without_backlogs(summary, metrics, method), metrics)
     if usable is None:

@@ -22,6 +22,8 @@ _FURTHEST = 1.5  # Times the highest 1 / (1 - u) of training.
 
 def without_unknown(fitted: Fitted, summary: Summary, metrics: Metrics) -> Summary | None:
     """Leave out such requests, other than a new API's only ones, and say how many."""
+    if fitted.method.features and not len(metrics.services):
+        raise _no_metrics(fitted)
     view, sensors, apis = fitted.view(), fitted.sensors, summary.groups["api"].array
     times = np.unique(summary.groups["interval"].to_numpy())
     parts = np.array_split(times, len(times) * len(view.services) // _READINGS_AT_ONCE + 1)
@@ -40,11 +42,7 @@ def without_unknown(fitted: Fitted, summary: Summary, metrics: Metrics) -> Summa
     names, touched = sensors.services[sensors.source[view.services]], touches.sum(axis=0) > 0
     lacking, busier = (names[touched & marks.any(axis=1)].unique() for marks in (missing, beyond))
     if rest is None and not len(busier):
-        raise InputError(
-            f"The model reads {listed(fitted.method.features)}, but these traces have no metrics "
-            f"for {listed(lacking)}, so their busy times would pass for usual ones. Build them "
-            "with build(spans, metrics), from a table that covers their times."
-        )
+        raise _no_metrics(fitted, f" for {listed(lacking)}")
     reasons = {
         f"no fresh metrics for {listed(lacking)}": lacking,
         f"more load on {listed(busier)} than training had, which only a new fit learns": busier,
@@ -62,6 +60,14 @@ def without_unknown(fitted: Fitted, summary: Summary, metrics: Metrics) -> Summa
         )
     )
     return rest
+
+
+def _no_metrics(fitted: Fitted, whose: str = "") -> InputError:
+    return InputError(
+        f"The model reads {listed(fitted.method.features)}, but these traces have no metrics"
+        f"{whose}, so their busy times would pass for usual ones. Build them with "
+        "build(spans, metrics), from a table that covers their times."
+    )
 
 
 def _unknown(view: View, readings: Floats) -> tuple[Bools, Bools]:
